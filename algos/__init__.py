@@ -1,0 +1,1 @@
+"""One file an algorithm. Each stands alone, and imports nothing from here."""

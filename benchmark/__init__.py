@@ -1,0 +1,1 @@
+"""Benchmarking for the jitrl algorithm files: grids, reports, throughput and environments."""
