@@ -578,7 +578,7 @@ class Flags(Settings):
     total_timesteps: Whole | None = None
     """step budget, rounded up to whole iterations; the preset's, or 1e6"""
     time_budget: Seconds | None = None
-    """wall-clock budget from launch, such as 600, 90s, 10m or 2h; alone, it lifts the step budget"""
+    """wall-clock budget from launch, such as 600, 90s or 2h; alone, it lifts the step budget"""
     eval_every_steps: Whole = 0
     """steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: Count = 10
@@ -642,10 +642,8 @@ def resolve_flags(arguments: Sequence[str]) -> Flags:
     stored = read_stored_flags(Path(folders[0])) if folders else Flags()
 
     if given.resume:
-        defaults, fixed = (
-            stored,
-            [n for n in vars(stored) if not n.startswith(MAY_CHANGE_ON_RESUME)],
-        )
+        defaults = stored
+        fixed = [name for name in vars(stored) if not name.startswith(MAY_CHANGE_ON_RESUME)]
     elif given.watch:
         quiet: Metrics = dict(device="auto", render=False, capture_video=False, checkpoint="last")
         defaults, fixed = dataclasses.replace(stored, **quiet), stored.tied_to_weights()
@@ -688,7 +686,7 @@ def select_device(device: str) -> None:
         jax.config.update("jax_platforms", "cpu")
     require(
         device != "gpu" or jax.default_backend() == "gpu",
-        "--device gpu was asked for, but JAX sees no GPU. Install jax[cuda12], or use --device cpu.",
+        "JAX sees no GPU. Install jax[cuda12], or leave out --device gpu.",
     )
 
 
@@ -979,7 +977,7 @@ class JaxSource:
         return jax.jit(start)(jax.random.PRNGKey(self.seed))
 
     def step(self, simulator: Any, action: Array, active: Array | None) -> tuple[Any, Outcome]:
-        """gymnax resets at once. Holding that new episode for one step gives envpool's convention."""
+        """gymnax resets at once. Holding the new episode for a step gives envpool's convention."""
         key, state, held, ended = simulator
         keys = jax.random.split(key, self.num_envs + 1)
         step = jax.vmap(self.env.step, (0, 0, 0, None))
@@ -1061,10 +1059,8 @@ class Environment:
             raise UsageError(f"The action space {space} is not supported. {supported}")
         self.action_size = math.prod(space.shape)
         self.has_images = is_image(self.source.observation_space)
-        example = self.source.observation_space.sample()
-        with contextlib.suppress(TypeError):  # `flatten` names the space that JAX cannot trace.
-            example = jax.eval_shape(lambda: self.encode(example))
-        self.observation_shape: tuple[int, ...] = example.shape
+        example = jax.tree.map(np.zeros_like, self.source.observation_space.sample())
+        self.observation_shape: tuple[int, ...] = jax.eval_shape(lambda: self.encode(example)).shape
 
     @property
     def bounded(self) -> np.ndarray:
@@ -1234,9 +1230,7 @@ def evaluate(flags: Flags, agent: Any, video: Path) -> list[Metrics]:
                 episodes.append({key: float(value[index]) for key, value in last.report.items()})
                 quota[index] -= 1
                 if not last.game_over[index]:
-                    warn(
-                        "An episode reached --eval-max-episode-steps; its environment stops there."
-                    )
+                    warn("An episode was cut at --eval-max-episode-steps; its environment stops.")
                     quota[index] = 0
     return [] if quota.any() else episodes
 
@@ -1641,8 +1635,6 @@ class Training:
 
     def spend_budget(self) -> None:
         flags, env, progress = self.flags, self.env, self.progress
-        if progress.env_state is not None:
-            env.source.envs.load_state_dict(progress.env_state)
         state = env.reset()
         iteration = self.compile(state)
         episodes: deque[Metrics] = deque(maxlen=100)
@@ -1690,7 +1682,7 @@ class Training:
                     saved_at = time.monotonic()
 
     def run(self) -> None:
-        status, returns = "failed", []
+        status, returns, device = "failed", [], jax.devices()[0]
         try:
             if self.spent() < 1:
                 self.spend_budget()
@@ -1707,9 +1699,7 @@ class Training:
                 "compile_seconds": self.progress.compile_seconds,
                 "eval_seconds": self.progress.eval_seconds,
                 "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-                "peak_device_bytes": (jax.devices()[0].memory_stats() or {}).get(
-                    "peak_bytes_in_use"
-                ),
+                "peak_device_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use"),
                 "eval_return_mean": float(np.mean(returns)) if returns else None,
                 "eval_returns": returns,
             }
@@ -1727,15 +1717,10 @@ def describe_returns(episodes: list[Metrics]) -> str:
 
 def check_evaluation(flags: Flags, env: Environment) -> None:
     """Find what is wrong with the evaluation flags now, and not at the end of a long run."""
-    with (
-        contextlib.closing(make_evaluation_env(flags)) as other,
-        Screen(flags, other, None) as screen,
-    ):
-        require(
-            (env.observation_shape, env.action_size)
-            == (other.observation_shape, other.action_size),
-            "The evaluation environment has other spaces. Check the --eval-env flags.",
-        )
+    other = make_evaluation_env(flags)
+    with contextlib.closing(other), Screen(flags, other, None) as screen:
+        sizes = {(each.observation_shape, each.action_size) for each in (env, other)}
+        require(len(sizes) == 1, "Evaluation has other spaces. Check the --eval-env flags.")
         if flags.render or flags.capture_video:
             other.reset()
             screen.picture()
@@ -1746,20 +1731,22 @@ def train(flags: Flags, launch_time: float) -> None:
     checkpoints = list_checkpoints(Path(flags.resume)) if flags.resume else []
     seed = derive_seed(flags.seed, 2, *(int(path.stem[5:]) for path in checkpoints[:1]))
     with contextlib.closing(Environment(flags, seed)) as env:
-        if flags.eval_env_kwargs or flags.eval_env_backend or flags.render or flags.capture_video:
+        differs = (
+            flags.eval_env_kwargs or flags.eval_env_backend or flags.env_backend == "gymnasium"
+        )
+        if differs or flags.render or flags.capture_video:
             check_evaluation(flags, env)
         learner, progress = start_learner(flags, env)
+        if progress.env_state is not None:
+            env.source.envs.load_state_dict(progress.env_state)
         with claim_folder(flags) as folder:
             config = write_config(folder, flags)
             (folder / "result.json").unlink(missing_ok=True)
             for path in checkpoints:
                 if int(path.stem[5:]) > progress.step:
                     path.rename(path.with_suffix(".damaged"))
-            print(
-                f"{ALGORITHM} on {flags.env_id}: {flags.num_envs} {flags.env_backend} environments, "
-                f"learning on {config['device']}, writing to {folder}",
-                flush=True,
-            )
+            where = f"{flags.num_envs} {flags.env_backend} environments and {config['device']}"
+            print(f"{ALGORITHM} on {flags.env_id}, with {where}. Writing to {folder}", flush=True)
             with Logger(folder, flags, config, progress.step) as logger:
                 time_zero = launch_time - progress.seconds
                 Training(flags, env, learner, progress, folder, logger, time_zero).run()

@@ -1,0 +1,1 @@
+"""Environments that the algorithm files find by name, without importing this package."""

@@ -1,0 +1,273 @@
+"""A planar tree of rigid bodies with motors, joint limits and frictional contact.
+
+The coordinates are the centre of mass of the whole tree and the angle of each body, so joints
+cannot come apart and need no constraints. A step goes as in Box2D: momentum is carried into the
+new pose, impulses are found by projected Gauss-Seidel, positions are integrated, and what would
+then overlap is pushed apart without changing any velocity.
+
+Every array ends in an axis over environments, which is the one that a CPU or GPU vectorises.
+Joints and contacts are arranged as (each limb's, limbs): the limbs are solved side by side.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .batching import stored, total
+
+GRAVITY = 10.0
+VELOCITY_SWEEPS = 8
+POSITION_SWEEPS = 3
+
+# Box2D's tolerances, which decide when a contact or a limit acts.
+TOUCHING_GAP = 0.02
+RESTING_GAP = 0.015
+IMPACT_GAP = 0.005
+LIMIT_SLACK = np.radians(2)
+
+
+class Body(NamedTuple):
+    """A polygon, hinged to its parent. Points are complex numbers in a body's own frame."""
+
+    corners: Sequence[complex]  # anticlockwise
+    density: float
+    parent: int | None = None
+    hinge_on_parent: complex = 0
+    hinge: complex = 0
+
+
+def mass_properties(body: Body) -> tuple[float, complex, float]:
+    """The mass, its centre, and the moment of inertia about that centre."""
+    start = np.array(body.corners)
+    end = np.roll(start, -1)
+    masses = body.density * (start.conj() * end).imag / 2  # of triangles from the origin
+    centre = np.sum(masses * (start + end) / 3) / masses.sum()
+    about_origin = masses * (abs(start) ** 2 + (start.conj() * end).real + abs(end) ** 2) / 6
+    return masses.sum(), centre, about_origin.sum() - masses.sum() * abs(centre) ** 2
+
+
+class Skeleton:
+    """The constants of a tree. A point lies at the centre of mass plus one lever for each body,
+    turned by that body's angle."""
+
+    def __init__(self, bodies: Sequence[Body]) -> None:
+        self.bodies = bodies
+        masses, centres, inertias = zip(*map(mass_properties, bodies), strict=True)
+        self.mass = float(sum(masses))
+        self.inertias = np.array(inertias, np.float32)
+        from_root = np.array([self.levers_from_root(*pair) for pair in enumerate(centres)])
+        self.centre_levers = np.array(masses) @ from_root / self.mass
+        levers = from_root - self.centre_levers
+        self.coupling = np.einsum("b,bk,bl->kl", masses, levers, levers.conj()).astype("complex64")
+
+    def levers_from_root(self, index: int, point: complex) -> np.ndarray:
+        body, levers = self.bodies[index], np.zeros(len(self.bodies), complex)
+        if body.parent is not None:
+            levers = self.levers_from_root(body.parent, body.hinge_on_parent)
+        levers[index] += point - body.hinge
+        return levers
+
+    def levers(self, index: int, point: complex) -> np.ndarray:
+        """Those of a point on one body: (bodies,)."""
+        return (self.levers_from_root(index, point) - self.centre_levers).astype("complex64")
+
+
+class Motion(NamedTuple):
+    position: Array  # (2 + bodies, envs): the centre of mass, then the angles
+    velocity: Array  # (2 + bodies, envs)
+    cosine: Array  # (bodies, envs), of the angles
+    sine: Array
+    momentum: Array  # (bodies, envs): the angular part, measured along the present pose
+    impulses: Array  # (rows, limbs, envs): the last step's, as a first guess
+
+
+class Joints(NamedTuple):
+    """Each field broadcasts to (joints, limbs, envs), except the constant `axes`."""
+
+    axes: np.ndarray  # (joints, 2 + bodies, limbs, 1): joint angles from positions
+    lower: Any
+    upper: Any
+    motor_speed: Array
+    motor_torque: Array
+
+
+class Contacts(NamedTuple):
+    """Points that may meet the ground. Each field ends in (points, limbs, envs)."""
+
+    arm_x: Array  # (bodies, ...): the turned levers
+    arm_y: Array
+    gap: Array
+    normal_x: Array
+    normal_y: Array
+
+
+class Row(NamedTuple):
+    """One direction in which an impulse can act."""
+
+    direction: Any  # (2 + bodies, limbs, envs): a row of the Jacobian
+    response: Array  # (2 + bodies, limbs, envs): the change of velocity for a unit impulse
+    mass: Array  # (limbs, envs): the impulse for a unit change of speed
+
+
+def turn(levers: np.ndarray, motion: Motion) -> tuple[Array, Array]:
+    """levers: (..., bodies) -> x and y, (bodies, ..., envs)."""
+    levers = np.moveaxis(levers, -1, 0)[..., None]
+    extra = tuple(range(1, levers.ndim - 1))
+    cosine, sine = jnp.expand_dims(motion.cosine, extra), jnp.expand_dims(motion.sine, extra)
+    return levers.real * cosine - levers.imag * sine, levers.real * sine + levers.imag * cosine
+
+
+def locate(arms: tuple[Array, Array], motion: Motion) -> tuple[Array, Array]:
+    return motion.position[0] + total(arms[0]), motion.position[1] + total(arms[1])
+
+
+def point_velocity(arms: tuple[Array, Array], motion: Motion) -> tuple[Array, Array]:
+    spin = motion.velocity[2:]
+    return motion.velocity[0] - total(spin * arms[1]), motion.velocity[1] + total(spin * arms[0])
+
+
+def angular_mass(skeleton: Skeleton, now: Motion, before: Motion) -> Array:
+    """Turns spins in one pose into momentum along another: (bodies before, bodies now, envs)."""
+    cosine = now.cosine * before.cosine[:, None] + now.sine * before.sine[:, None]
+    sine = now.sine * before.cosine[:, None] - now.cosine * before.sine[:, None]
+    coupling = skeleton.coupling.T[..., None]
+    return np.diag(skeleton.inertias)[..., None] + coupling.real * cosine - coupling.imag * sine
+
+
+def invert(matrix: Array) -> Array:
+    """Gauss-Jordan elimination in place, for positive definite (n, n, envs)."""
+
+    def pivot(index: int, matrix: Array) -> Array:
+        here = (jnp.arange(len(matrix)) == index)[:, None]
+        row = jnp.where(here, 1, matrix[index]) / matrix[index, index]
+        eliminated = jnp.where(here, 0, matrix) - matrix[:, index, None] * row
+        return jnp.where(here[:, None], row, eliminated)
+
+    return jax.lax.fori_loop(0, len(matrix), pivot, matrix)
+
+
+def contact_directions(contacts: Contacts, x: Array, y: Array) -> Array:
+    """Jacobian rows along (x, y) at each point: (points, 2 + bodies, limbs, envs)."""
+    turning = contacts.arm_x * y - contacts.arm_y * x
+    return jnp.concatenate([x[None], y[None], turning]).swapaxes(0, 1)
+
+
+def make_row(direction: Any, mass: float, inverse_angular_mass: Array) -> Row:
+    turning = total(inverse_angular_mass[:, :, None] * direction[2:, None])
+    sliding = jnp.broadcast_to(direction[:2] / mass, (2, *turning.shape[1:]))
+    response = jnp.concatenate([sliding, turning])
+    return Row(direction, response, 1 / total(direction * response))
+
+
+def speed(row: Row, velocity: Array) -> Array:
+    return total(row.direction * velocity[:, None])
+
+
+def push(row: Row, velocity: Array, impulse: Array) -> Array:
+    return velocity + total((row.response * impulse).swapaxes(0, 1))
+
+
+def solve(
+    rows: list[Row], rules: list[Any], velocity: Array, impulses: list[Array], sweeps: int
+) -> tuple[Array, list[Array]]:
+    """Projected Gauss-Seidel. A row's rule picks its impulse, given all the impulses and a
+    function from a speed to the impulse that would bring it about."""
+
+    def sweep(_: int, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        velocity, impulses = carry[0], list(carry[1])
+        for index, (row, rule) in enumerate(zip(rows, rules, strict=True)):
+            stopping = impulses[index] - row.mass * speed(row, velocity)
+            impulse = rule(stopping, row.mass, impulses)
+            velocity = push(row, velocity, impulse - impulses[index])
+            impulses[index] = impulse
+        return velocity, impulses
+
+    return jax.lax.fori_loop(0, sweeps, sweep, (velocity, impulses))
+
+
+def drive(target: Any = 0.0, strength: Any = 0.0, slowest: Any = -1e6, fastest: Any = 1e6) -> Any:
+    """The rule that reaches for a speed with a bounded impulse, and keeps hard bounds on speed."""
+
+    def rule(stopping: Array, mass: Array, impulses: list[Array]) -> Array:
+        impulse = jnp.clip(stopping + mass * target, -strength, strength)
+        return jnp.clip(impulse, stopping + mass * slowest, stopping + mass * fastest)
+
+    return rule
+
+
+def rub(friction: float, normal_row: int) -> Any:
+    """The rule of Coulomb friction."""
+
+    def rule(stopping: Array, mass: Array, impulses: list[Array]) -> Array:
+        return jnp.clip(stopping, -friction * impulses[normal_row], friction * impulses[normal_row])
+
+    return rule
+
+
+def advance(
+    skeleton: Skeleton,
+    motion: Motion,
+    joints: Joints,
+    contacts: Contacts,
+    friction: float,
+    duration: float,
+) -> tuple[Motion, Array, Array]:
+    """The motion with its new velocity, the position to `move` to, and which points touched."""
+    inverse = invert(angular_mass(skeleton, motion, motion))
+    fall = np.array([[0], [-GRAVITY * duration]], np.float32)
+    spin = total(inverse * motion.momentum[:, None])
+    velocity = jnp.concatenate([motion.velocity[:2] + fall, spin])
+
+    normals = contact_directions(contacts, contacts.normal_x, contacts.normal_y)
+    tangents = contact_directions(contacts, contacts.normal_y, -contacts.normal_x)
+    joint_rows, normal_rows, tangent_rows = (
+        [make_row(direction, skeleton.mass, inverse) for direction in directions]
+        for directions in (joints.axes, normals, tangents)
+    )
+    angles = jnp.stack([speed(row, motion.position) for row in joint_rows])
+    touching = contacts.gap < TOUCHING_GAP
+
+    # Velocities. A limit or a contact acts only once it has been reached.
+    slowest = jnp.where(angles <= joints.lower, 0, -1e6)
+    fastest = jnp.where(angles >= joints.upper, 0, 1e6)
+    rules = [
+        *map(drive, joints.motor_speed, joints.motor_torque * duration, slowest, fastest),
+        *(drive(slowest=bound) for bound in jnp.where(touching, 0, -1e6)),
+        *(rub(friction, len(joint_rows) + index) for index in range(len(normal_rows))),
+    ]
+    rows = joint_rows + normal_rows + tangent_rows
+    for row, impulse in zip(rows, motion.impulses, strict=True):
+        velocity = push(row, velocity, impulse)
+    velocity, impulses = solve(rows, rules, velocity, list(motion.impulses), VELOCITY_SWEEPS)
+
+    # Positions: the same solver on the step's displacement, in place of a velocity.
+    displacement = velocity * duration
+    landing = contacts.gap + jnp.stack([speed(row, displacement) for row in normal_rows])
+    least = jnp.where(angles <= joints.lower, joints.lower - LIMIT_SLACK - angles, -1e6)
+    most = jnp.where(angles >= joints.upper, joints.upper + LIMIT_SLACK - angles, 1e6)
+    rules = [
+        *(drive(slowest=low, fastest=high) for low, high in zip(least, most, strict=True)),
+        *(
+            drive(slowest=bound)
+            for bound in jnp.where(touching, RESTING_GAP, IMPACT_GAP) - contacts.gap
+        ),
+    ]
+    none = [jnp.zeros_like(impulses[0])] * len(rules)
+    displacement, _ = solve(joint_rows + normal_rows, rules, displacement, none, POSITION_SWEEPS)
+
+    solved = motion._replace(velocity=velocity, impulses=jnp.stack(impulses))
+    return solved, motion.position + displacement, touching | (landing < IMPACT_GAP)
+
+
+def move(skeleton: Skeleton, motion: Motion, position: Array) -> Motion:
+    """Take up a new position. Each body keeps the velocity that it had in the old one."""
+    position = stored(position)
+    moved = motion._replace(
+        position=position, cosine=jnp.cos(position[2:]), sine=jnp.sin(position[2:])
+    )
+    momentum = total(angular_mass(skeleton, moved, motion) * motion.velocity[2:, None])
+    return moved._replace(momentum=momentum)

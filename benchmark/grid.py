@@ -1,0 +1,198 @@
+"""`jitrl run`: take every run of a plan to its end, however often that is interrupted."""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import json
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from .errors import UsageError
+from .process import Job, wait_for_earlier_process
+from .progress import Display, Run, format_seconds
+from .run_folder import differences, is_finished, read_json, record_path, write_atomically
+from .suite import Experiment, Plan
+
+Settings = dict[str, Any]
+
+
+class Running(Protocol):
+    def poll(self) -> str | None: ...
+    def stop(self) -> None: ...
+
+
+class Machines(Protocol):
+    """Where runs go: this machine, or a Ray cluster."""
+
+    capacity: int
+    cores_for_each: int
+
+    def resolve_settings(self, commands: list[list[str]]) -> list[Settings]: ...
+    def prepare(self, name: str, settings: Settings) -> None: ...
+    def start(self, job: Job, slot: int) -> Running: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    out: Path
+    dry_run: bool
+    hang_timeout: float
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def claim(out: Path) -> Iterator[None]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = (out / ".driver.lock").open("w")
+    except OSError as error:
+        raise UsageError(f"Cannot write to {out} ({error}). Give another --out.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UsageError(f"Another driver is at work in {out}. Stop it first.") from error
+        yield
+
+
+def compare_with_earlier_runs(
+    out: Path, experiment: Experiment, settings: Settings, cores: int
+) -> None:
+    """Refuse to add to runs that had other settings, and say what else has changed."""
+    script_hash, changes = hashlib.sha256(experiment.script.read_bytes()).hexdigest(), set()
+    for path in sorted((out / experiment.folder).glob("*/config.json")):
+        config = read_json(path)
+        stored = config.get("settings", {})
+        if changed := differences(stored, settings):
+            listing = ", ".join(f"{key} {stored[key]}, not {settings[key]}" for key in changed)
+            remedy = "Give the same settings again, or another --out."
+            raise UsageError(f"{path.parent} was run with {listing}. {remedy}")
+        if config.get("script_sha256", script_hash) != script_hash:
+            changes.add(f"another version of {experiment.script.name}")
+        earlier_cores = read_json(record_path(path.parent)).get("cores", cores)
+        if settings.get("time_budget") and earlier_cores != cores:
+            changes.add(f"{earlier_cores} cores each, not {cores}")
+    for change in sorted(changes):
+        warn(f"earlier runs of {experiment.name} on {experiment.env_id} had {change}.")
+
+
+def make_runs(plan: Plan, settings: list[Settings], options: Options) -> list[Run]:
+    """Seed by seed, so that an unfinished grid already compares everything."""
+    runs = []
+    for seed in plan.seeds:
+        for experiment, resolved in zip(plan.experiments, settings, strict=True):
+            # W&B allows 128 characters in a group's name, and 64 in a tag.
+            tags = [plan.name, experiment.script.stem, experiment.env_id]
+            variables = {
+                "WANDB_RUN_GROUP": f"{plan.name} {experiment.name} {experiment.env_id}"[:128],
+                "WANDB_TAGS": ",".join(tag.replace(",", " ")[:64] for tag in tags),
+            }
+            folder = options.out / experiment.folder / f"seed_{seed}"
+            arguments = experiment.arguments(seed)
+            job = Job(experiment.script, arguments, folder, variables, options.hang_timeout)
+            status = "finished" if is_finished(folder) else "waiting"
+            runs.append(Run(experiment.name, experiment.env_id, seed, resolved, job, status))
+    return runs
+
+
+def describe_plan(runs: list[Run], capacity: int) -> None:
+    for run in runs:
+        command = shlex.join([run.job.script.name, *run.job.arguments])
+        print(f"{run.status:9}{run.job.folder}\n         {command}")
+    waiting = [run for run in runs if run.status == "waiting"]
+    budgets = [run.settings["time_budget"] for run in waiting if run.settings.get("time_budget")]
+    slots = [0.0] * capacity
+    for budget in budgets:
+        slots[slots.index(min(slots))] += budget
+    summary = f"{len(waiting)} of {len(runs)} runs to do, {capacity} at a time."
+    if budgets:
+        summary += f" Time budgets come to {format_seconds(max(slots))}, plus final evaluations."
+    if untimed := len(waiting) - len(budgets):
+        summary += f" {untimed} have only a step budget, so their time is not known."
+    print(summary)
+
+
+def set_status(run: Run, status: str, cores: int, ending: str = "") -> None:
+    run.status, run.ending = status, ending
+    record = dict(name=run.name, env_id=run.env_id, seed=run.seed, status=status, ending=ending)
+    record |= dict(cores=cores, settings=run.settings)
+    write_atomically(record_path(run.job.folder), json.dumps(record, indent=2).encode())
+
+
+@contextlib.contextmanager
+def caught_signals() -> Iterator[list[int]]:
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handlers = [signal.signal(n, lambda number, _: caught.append(number)) for n in numbers]
+    try:
+        yield caught
+    finally:
+        for number, handler in zip(numbers, handlers, strict=True):
+            signal.signal(number, handler)
+
+
+def work_through(runs: list[Run], machines: Machines) -> int | None:
+    """Returns the signal that stopped the work, if one did."""
+    waiting, cores = [run for run in runs if run.status == "waiting"], machines.cores_for_each
+    for run in waiting:
+        set_status(run, "waiting", cores)
+    active: dict[int, tuple[Run, Running]] = {}
+    with caught_signals() as signals, Display(runs) as display:
+        while active or (waiting and not signals):
+            for slot in range(machines.capacity):
+                if slot not in active and waiting and not signals:
+                    run = waiting.pop(0)
+                    (run.job.folder / "result.json").unlink(missing_ok=True)
+                    set_status(run, "running", cores)
+                    active[slot] = run, machines.start(run.job, slot)
+                    display.announce(run)
+            time.sleep(0.1)
+            for slot, (run, running) in list(active.items()):
+                if signals:
+                    running.stop()
+                if (ending := running.poll()) is not None:
+                    unfinished = "interrupted" if signals else "failed"
+                    status = "finished" if is_finished(run.job.folder) else unfinished
+                    set_status(run, status, cores, ending)
+                    display.announce(run)
+                    del active[slot]
+            display.refresh()
+    return signals[0] if signals else None
+
+
+def run_grid(plan: Plan, machines: Machines, options: Options) -> int:
+    """Returns the exit status."""
+    commands = [[str(each.script), *each.arguments(plan.seeds[0])] for each in plan.experiments]
+    settings = machines.resolve_settings(commands)
+    with contextlib.nullcontext() if options.dry_run else claim(options.out):
+        for experiment, resolved in zip(plan.experiments, settings, strict=True):
+            compare_with_earlier_runs(options.out, experiment, resolved, machines.cores_for_each)
+        runs = make_runs(plan, settings, options)
+        if options.dry_run:
+            describe_plan(runs, machines.capacity)
+            return 0
+        for run in runs:
+            wait_for_earlier_process(run.job)
+            if is_finished(run.job.folder):
+                run.status = "finished"
+            elif plan.prepare:
+                machines.prepare(plan.prepare, run.settings)
+        stopped_by = work_through(runs, machines)
+
+    failed = [run for run in runs if run.status == "failed"]
+    for run in failed:
+        print(f"failed: {run.title}, {run.ending}. Its log is {run.job.log}", file=sys.stderr)
+    finished = sum(run.status == "finished" for run in runs)
+    advice = "Repeat the command to continue." if finished < len(runs) else ""
+    report = shlex.join(["jitrl", "report", str(options.out)])
+    print(f"{finished} of {len(runs)} runs finished. {advice or f'Next: {report}'}")
+    return 128 + stopped_by if stopped_by else int(bool(failed))

@@ -1,0 +1,1 @@
+"""Other libraries behind the flags and the run folder of the algorithm files."""

@@ -1,0 +1,66 @@
+"""envpool as a Stable-Baselines3 VecEnv, which resets in the same step as an episode ends."""
+
+from typing import Any
+
+import envpool
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from ..hardware import usable_cores
+
+
+def as_vectors(observations: Any) -> np.ndarray:
+    parts = observations.values() if isinstance(observations, dict) else [observations]
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype="float32")
+
+
+class EnvpoolVecEnv(VecEnv):
+    """`episode_returns` collects the task's own returns, whatever `reward_clip` is."""
+
+    def __init__(
+        self, env_id: str, num_envs: int, seed: int, reward_clip: float | None, **options: Any
+    ) -> None:
+        options.setdefault("num_threads", min(len(usable_cores()), num_envs))
+        self.pool = envpool.make_gymnasium(env_id, num_envs=num_envs, seed=seed, **options)
+        self.limit = reward_clip or np.inf
+        self.totals = np.zeros(num_envs)
+        self.episode_returns: list[tuple[int, float]] = []  # with the environment of each
+        width = spaces.flatdim(self.pool.observation_space)
+        super().__init__(num_envs, spaces.Box(-np.inf, np.inf, (width,)), self.pool.action_space)
+
+    def reset(self) -> np.ndarray:
+        self.totals[:] = 0
+        return as_vectors(self.pool.reset()[0])
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.actions = actions
+
+    def step_wait(self) -> Any:
+        observations, rewards, terminated, truncated, _ = self.pool.step(self.actions)
+        observations, done = as_vectors(observations), terminated | truncated
+        self.totals += rewards
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        ended = np.flatnonzero(done).astype("int32")
+        for index in ended:
+            infos[index]["terminal_observation"] = observations[index].copy()
+            infos[index]["TimeLimit.truncated"] = bool(truncated[index] and not terminated[index])
+            self.episode_returns.append((int(index), float(self.totals[index])))
+        if ended.size:
+            observations[ended], self.totals[ended] = as_vectors(self.pool.reset(ended)[0]), 0
+        return observations, np.clip(rewards, -self.limit, self.limit), done, infos
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [getattr(self.pool, attr_name, None)] * self.num_envs
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        raise NotImplementedError("envpool has no Python object for each environment.")
+
+    def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **_: Any) -> Any:
+        raise NotImplementedError("envpool has no Python object for each environment.")
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs

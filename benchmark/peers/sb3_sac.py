@@ -1,0 +1,9 @@
+"""Stable-Baselines3's SAC on envpool, behind our flags and run folder."""
+
+import sys
+
+from jitrl.peers.launch import main
+from jitrl.peers.settings import SACFlags
+
+if __name__ == "__main__":
+    sys.exit(main("sb3_sac", "stable_baselines3:SAC", SACFlags))

@@ -1,0 +1,9 @@
+"""SBX's SAC on envpool, behind our flags and run folder."""
+
+import sys
+
+from jitrl.peers.launch import main
+from jitrl.peers.settings import DelayedSACFlags
+
+if __name__ == "__main__":
+    sys.exit(main("sbx_sac", "sbx:SAC", DelayedSACFlags))

@@ -1,0 +1,111 @@
+"""One run as a process on this machine."""
+
+import contextlib
+import dataclasses
+import fcntl
+import math
+import os
+import pkgutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from .check_flags import resolve_settings
+from .errors import UsageError
+from .hardware import Share, divide, usable_cores, usable_gpus
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """All that it takes to start a run, or to continue it."""
+
+    script: Path
+    arguments: list[str]
+    folder: Path
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
+    hang_timeout: float = math.inf
+
+    @property
+    def log(self) -> Path:
+        """Beside the run's folder, which must be empty when a run starts."""
+        return self.folder.with_name(self.folder.name + ".log")
+
+
+def wait_for_earlier_process(job: Job) -> None:
+    """A run whose driver was killed holds the lock on its log until it has saved itself."""
+    with contextlib.suppress(FileNotFoundError), job.log.open("rb") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+
+
+def call_preparation(name: str, settings: dict[str, Any]) -> None:
+    try:
+        prepare = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"The suite's prepare = {name!r} cannot be imported: {error}") from error
+    prepare(settings)
+
+
+class Process:
+    def __init__(self, job: Job, share: Share) -> None:
+        self.job, self.share, self.hung = job, share, False
+        self.output_size, self.last_sign_of_life = 0, time.monotonic()
+        place = "--resume" if (job.folder / "config.json").exists() else "--run-dir"
+        command = [sys.executable, str(job.script), *job.arguments, place, str(job.folder)]
+        guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py"))]
+        job.log.parent.mkdir(parents=True, exist_ok=True)
+        with job.log.open("ab") as log:
+            fcntl.flock(log, fcntl.LOCK_EX)  # The process inherits this lock.
+            self.guard = subprocess.Popen(
+                [*guard, ",".join(map(str, share.cores)), *command],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"} | share.variables() | job.variables,
+                start_new_session=True,
+            )
+
+    def stop(self) -> None:
+        """Ask the run to save and exit. `poll` says when it has."""
+        if self.guard.stdin:
+            self.guard.stdin.close()
+
+    def poll(self) -> str | None:
+        """How the process ended, in words, or None while it lives."""
+        if (status := self.guard.poll()) is None:
+            self.watch_for_hang()
+            return None
+        self.stop()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.guard.pid, signal.SIGKILL)  # whatever a crash left behind
+        if self.hung:
+            return f"hung: no output for {self.job.hang_timeout:g} s"
+        return f"exit status {status}"
+
+    def watch_for_hang(self) -> None:
+        outputs = (self.job.log, self.job.folder / "metrics.jsonl")
+        size = sum(path.stat().st_size for path in outputs if path.exists())
+        if size != self.output_size:
+            self.output_size, self.last_sign_of_life = size, time.monotonic()
+        elif time.monotonic() - self.last_sign_of_life > self.job.hang_timeout:
+            self.hung = True
+            self.stop()
+
+
+class LocalMachine:
+    """Starts jobs here, each on a share of the cores and GPUs."""
+
+    def __init__(self, jobs: int) -> None:
+        self.shares = divide(jobs, usable_cores(), usable_gpus())
+        self.capacity, self.cores_for_each = jobs, len(self.shares[0].cores)
+
+    def resolve_settings(self, commands: list[list[str]]) -> list[dict[str, Any]]:
+        return resolve_settings(commands)
+
+    def prepare(self, name: str, settings: dict[str, Any]) -> None:
+        call_preparation(name, settings)
+
+    def start(self, job: Job, slot: int) -> Process:
+        return Process(job, self.shares[slot])

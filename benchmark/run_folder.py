@@ -1,0 +1,60 @@
+"""Reading what a run has written, whether it has finished, is running or died midway."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+# Settings that say where a run is kept or how it is shown, and cannot change its result.
+INCIDENTAL = (
+    *("seed", "exp_name", "run_dir", "resume", "watch", "print_config", "render", "render_fps"),
+    *("capture_video", "track", "wandb_project_name", "wandb_entity", "log_every_steps"),
+    *("checkpoint_every_seconds", "keep_checkpoints"),
+)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or is not a JSON object."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def read_metrics(folder: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    """The whole rows of metrics.jsonl, or of its end."""
+    rows = []
+    with contextlib.suppress(OSError), (folder / "metrics.jsonl").open("rb") as file:
+        if last_bytes:
+            file.seek(max(os.fstat(file.fileno()).st_size - last_bytes, 0))
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and "step" in row and "time" in row:
+                rows.append(row)
+    return rows
+
+
+def is_finished(folder: Path) -> bool:
+    return read_json(folder / "result.json").get("status") == "finished"
+
+
+def record_path(folder: Path) -> Path:
+    """The driver's note on a run, which exists even if the run never made its folder."""
+    return folder.with_name(folder.name + ".job.json")
+
+
+def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """The settings that both have, that matter, and that differ."""
+    shared = [name for name in first if name in second and name not in INCIDENTAL]
+    return [name for name in shared if first[name] != second[name]]

@@ -1,0 +1,1 @@
+"""The suites that `jitrl run --suite NAME` finds."""

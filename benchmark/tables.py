@@ -1,0 +1,60 @@
+"""Rows as CSV, Markdown, HTML or terminal output. In each, a name stays plain text."""
+
+import csv
+import html
+import io
+import re
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+Rows = list[dict[str, Any]]
+
+
+def columns(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def cells(rows: Rows) -> list[list[Any]]:
+    """The headings, then each row, with gaps left empty."""
+    keys = columns(rows)
+    return [keys, *(["" if row.get(key) is None else row[key] for key in keys] for row in rows)]
+
+
+def to_csv(rows: Rows) -> str:
+    def defuse(cell: Any) -> Any:  # A spreadsheet would run such a name as a formula.
+        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) else cell
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(defuse, line) for line in cells(rows))
+    return text.getvalue()
+
+
+def to_markdown(rows: Rows) -> str:
+    def escape(cell: Any) -> str:
+        return re.sub(r"([\\|*_`<>\[\]&$~])", r"\\\1", " ".join(str(cell).split()))
+
+    headings, *lines = ([escape(cell) for cell in line] for line in cells(rows))
+    lines = [headings, ["---"] * len(headings), *lines]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def to_html(rows: Rows) -> str:
+    def tagged(tag: str, line: list[Any]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(str(c))}</{tag}>" for c in line) + "</tr>\n"
+
+    headings, *lines = cells(rows)
+    body = "".join(tagged("td", line) for line in lines)
+    return f"<table><thead>{tagged('th', headings)}</thead><tbody>{body}</tbody></table>"
+
+
+def to_terminal(rows: Rows) -> Table:
+    headings, *lines = ([Text(str(cell)) for cell in line] for line in cells(rows))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for line in lines:
+        table.add_row(*line)
+    return table

@@ -1,0 +1,205 @@
+"""`jitrl throughput`: training speed beside the bare simulator's, by number of environments."""
+
+import dataclasses
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from rich.console import Console
+
+from .check_flags import resolve_settings
+from .errors import require
+from .hardware import Share, describe_processor, usable_gpus
+from .process import Job, Process
+from .run_folder import read_json, read_metrics
+from .suite import Experiment
+from .tables import Rows, to_markdown, to_terminal
+
+SIMULATOR_SETTINGS = (
+    *("env_id", "env_backend", "env_kwargs", "num_envs"),
+    *("action_repeat", "async_envs", "device"),
+)
+# The run is stopped from here, and is kept from spending time on anything but training.
+TRAINING_FLAGS = dict(total_timesteps=10**15, log_every_steps=500, checkpoint_every_seconds=1e9)
+HANG_TIMEOUT = 600
+
+
+class MeasurementError(Exception):
+    """One size failed, for example for lack of memory. The others go on."""
+
+
+def default_sizes(backend: str) -> list[int]:
+    if backend == "jax":
+        return [256, 1024, 4096, 16384, *([65536] if usable_gpus() else [])]
+    return [16, 64, 256] if backend == "envpool" else [2, 8]
+
+
+def last_line(text: str) -> str:
+    return (text.strip().splitlines() or ["no output"])[-1]
+
+
+def time_simulator(settings: str, seconds: float) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", "jitrl.simulator_rate", settings, str(seconds)]
+    process = subprocess.run(command, capture_output=True, text=True)
+    if process.returncode:
+        raise MeasurementError(f"the simulator failed: {last_line(process.stderr)}")
+    return json.loads(last_line(process.stdout))
+
+
+def after_warm_up(rows: Rows) -> Rows:
+    """From the first row that shows an update: the time until then is compilation and filling."""
+    updated = [any(key.startswith("loss/") for key in row) for row in rows]
+    return rows[updated.index(True) :] if any(updated) else []
+
+
+def time_training(experiment: Experiment, seconds: float) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as home:
+        variables = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+        arguments = experiment.arguments(seed=1)
+        job = Job(experiment.script, arguments, Path(home, "run"), variables, HANG_TIMEOUT)
+        process, rows = Process(job, Share(cores=[])), []
+        try:
+            while len(rows) < 3 or rows[-1]["time"] - rows[0]["time"] < seconds:
+                if ending := process.poll():
+                    raise MeasurementError(f"{ending}: {last_line(job.log.read_text())}")
+                time.sleep(0.5)
+                rows = after_warm_up(read_metrics(job.folder))
+        finally:
+            process.stop()
+            while process.poll() is None:
+                time.sleep(0.1)
+        result = read_json(job.folder / "result.json")
+    steps, elapsed = (rows[-1][key] - rows[0][key] for key in ("step", "time"))
+    costs = ("compile_seconds", "peak_memory_bytes", "peak_device_bytes")
+    return {"training_steps_per_second": steps / elapsed} | {key: result.get(key) for key in costs}
+
+
+def take_medians(samples: Rows) -> dict[str, Any]:
+    medians: dict[str, Any] = {}
+    for key in samples[0]:
+        values = [sample[key] for sample in samples if sample[key] is not None]
+        medians[key] = statistics.median(values) if values else None
+    # The ratio is also the share of training's time that the simulator takes.
+    return medians | {"limit": "simulator" if medians["ratio"] >= 0.5 else "learner"}
+
+
+def measure_size(
+    experiments: list[Experiment], settings: Rows, repeats: int, seconds: float
+) -> Rows:
+    """The simulator and the learners take turns, so that a busy moment slows them alike."""
+    rows: Rows = [
+        dict(algorithm=each.name, num_envs=resolved["num_envs"], samples=[])
+        for each, resolved in zip(experiments, settings, strict=True)
+    ]
+    for repeat in range(1, repeats + 1):
+        simulators: dict[str, dict[str, Any]] = {}
+        for experiment, resolved, row in zip(experiments, settings, rows, strict=True):
+            if "error" in row:
+                continue
+            print(f"{row['algorithm']}, {row['num_envs']} environments, {repeat} of {repeats}")
+            key = json.dumps(
+                {name: resolved[name] for name in SIMULATOR_SETTINGS if name in resolved}
+            )
+            try:
+                simulators[key] = simulators.get(key) or time_simulator(key, seconds)
+                sample = time_training(experiment, seconds)
+            except MeasurementError as error:
+                row["error"] = str(error)
+                continue
+            row["device"], bare = simulators[key]["device"], simulators[key]["steps_per_second"]
+            ratio = sample["training_steps_per_second"] / bare
+            row["samples"].append(sample | {"simulator_steps_per_second": bare, "ratio": ratio})
+    return [row if "error" in row else row | take_medians(row["samples"]) for row in rows]
+
+
+def readable_row(row: dict[str, Any]) -> dict[str, str]:
+    def show(key: str, layout: str, unit: float = 1) -> str:
+        return "" if row.get(key) is None else layout.format(row[key] / unit)
+
+    on_device = show("peak_device_bytes", ", {:.2f} GB on the device", 1e9)
+    return {
+        "Algorithm": row["algorithm"],
+        "Envs": f"{row['num_envs']:,}",
+        "Simulator steps/s": show("simulator_steps_per_second", "{:,.0f}"),
+        "Training steps/s": show("training_steps_per_second", "{:,.0f}"),
+        "Ratio": show("ratio", "{:.0%}"),
+        "Compile": show("compile_seconds", "{:.1f} s"),
+        "Peak memory": show("peak_memory_bytes", "{:.2f} GB", 1e9) + on_device,
+        "Limit": row.get("limit") or f"failed, {row['error']}",
+    }
+
+
+def plot(rows: Rows, title: str, path: Path) -> None:
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="environments", ylabel="steps a second", yscale="log")
+    names = list(dict.fromkeys(row["algorithm"] for row in rows))
+    for name in names:
+        own = [row for row in rows if row["algorithm"] == name]
+        sizes = [row["num_envs"] for row in own]
+        if name == names[0]:
+            bare = [row["simulator_steps_per_second"] for row in own]
+            axes.plot(sizes, bare, "o--", color="grey", label="simulator alone")
+        rates = [row["training_steps_per_second"] for row in own]
+        axes.plot(sizes, rates, "o-", label=" " + name.replace("$", r"\$"))
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.set_title(title, fontsize=10, parse_math=False, wrap=True)
+    axes.grid(alpha=0.25, which="both")
+    axes.legend()
+    figure.savefig(path, dpi=120)
+
+
+def resolve(experiments: list[Experiment]) -> Rows:
+    return resolve_settings([[str(each.script), *each.arguments(seed=1)] for each in experiments])
+
+
+def measure_throughput(
+    experiments: list[Experiment],
+    sizes: list[int] | None,
+    repeats: int,
+    seconds: float,
+    out: Path | None,
+) -> int:
+    """Returns the exit status."""
+    timed = any({"time_budget", "total_timesteps"} & each.flags.keys() for each in experiments)
+    require(not timed, "Throughput takes no budget. --duration sets the length of a measurement.")
+    sizes = sorted(set(sizes or default_sizes(resolve(experiments[:1])[0]["env_backend"])))
+    sized = [
+        dataclasses.replace(each, flags=TRAINING_FLAGS | each.flags | {"num_envs": size})
+        for size in sizes
+        for each in experiments
+    ]
+    settings = resolve(sized)
+    out = out or Path("runs", time.strftime("throughput-%Y%m%d-%H%M%S"))
+    require(not (out / "throughput.json").exists(), f"{out} holds results. Give another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+
+    env_id, backend, processor = (
+        experiments[0].env_id,
+        settings[0]["env_backend"],
+        describe_processor(),
+    )
+    about = dict(env_id=env_id, env_backend=backend, processor=processor, duration=seconds)
+    rows: Rows = []
+    for start in range(0, len(sized), len(experiments)):
+        part = slice(start, start + len(experiments))
+        rows += measure_size(sized[part], settings[part], repeats, seconds)
+        (out / "throughput.json").write_text(json.dumps(about | {"rows": rows}, indent=2))
+
+    measured = [row for row in rows if "error" not in row]
+    device = measured[0]["device"] if measured else "unknown"
+    title = f"{env_id} on {backend}; {processor}; JAX device: {device}; median of {repeats}"
+    table = [readable_row(row) for row in rows]
+    (out / "throughput.md").write_text(f"{title}\n\n{to_markdown(table)}", encoding="utf-8")
+    if measured:
+        plot(measured, title, out / "throughput.png")
+    print(f"\n{title}")
+    Console().print(to_terminal(table))
+    print(f"The table, JSON and plot are in {out}")
+    return int(len(measured) < len(rows))

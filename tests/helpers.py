@@ -1,0 +1,127 @@
+import contextlib
+import json
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+from jitrl.algos import dppo, ppo, sac
+
+ALGORITHMS = {"ppo": ppo, "dppo": dppo, "sac": sac}
+
+# Iterations of 16 steps, with networks that compile quickly.
+TINY = "--num-envs 2 --num-steps 8 --hidden-sizes 8 --eval-episodes 2 --log-every-steps 16"
+SMALL = {
+    "ppo": f"{TINY} --num-minibatches 2 --update-epochs 1",
+    "dppo": f"{TINY} --num-minibatches 2 --update-epochs 1 --num-quantiles 4",
+    "sac": f"{TINY} --learning-starts 32 --batch-size 8 --buffer-size 512 --policy-frequency 1",
+}
+
+
+def run(name, flags):
+    """Run an algorithm file in this process, and return its exit status."""
+    try:
+        return ALGORITHMS[name].main(shlex.split(flags))
+    except SystemExit as ending:
+        return ending.code
+
+
+def train(name, flags, folder="run"):
+    assert run(name, f"{SMALL[name]} {flags} --run-dir {folder}") == 0
+    return Path(folder)
+
+
+def kwargs(flag="--env-kwargs", **values):
+    return f"{flag} {shlex.quote(json.dumps(values))}"
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def checkpoints(folder):
+    return sorted(Path(folder).glob("checkpoints/step_*.npz"))
+
+
+def arrays(path):
+    with np.load(path) as archive:
+        return {name: archive[name] for name in archive if name != "progress"}
+
+
+def last_json(capsys):
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+
+def load(name, folder):
+    """The flags, an environment and the agent of a stored run."""
+    algorithm = ALGORITHMS[name]
+    flags = algorithm.read_stored_flags(Path(folder))
+    env = algorithm.Environment(flags, seed=0)
+    return flags, env, algorithm.load_agent(Path(folder), flags, env)[0]
+
+
+def play(env, actions):
+    """The TimeSteps that follow these actions, as (time, envs, ...)."""
+
+    def step(state, action):
+        state = env.step(state, action)
+        return state, state.last
+
+    return jax.device_get(
+        jax.jit(lambda *start: jax.lax.scan(step, *start))(env.reset(), actions)[1]
+    )
+
+
+def random_steps(random, length=40, envs=3):
+    """A rollout with both kinds of episode end, each followed by its reset step."""
+    terminated, truncated = np.zeros((2, length, envs), bool)
+    valid = np.ones((length, envs), bool)
+    for now in range(length):
+        if now:
+            valid[now] = ~(terminated[now - 1] | truncated[now - 1])
+        terminated[now], truncated[now] = (random.random((2, envs)) < 0.12) & valid[now]
+    reward = (random.normal(size=(length, envs)) * valid).astype("float32")
+    return ppo.TimeStep(reward, reward, terminated, truncated, valid, terminated | truncated, {})
+
+
+@contextlib.contextmanager
+def started(*command, **options):
+    """A Python process in a group of its own, which is ended with the test."""
+    with subprocess.Popen(
+        [sys.executable, *map(str, command)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.poll() is None:
+                    for child in psutil.Process(process.pid).children(recursive=True):
+                        child.kill()
+            process.kill()
+
+
+def wait_until(condition, process=None):
+    """The test's timeout bounds the wait."""
+    while not condition():
+        assert process is None or process.poll() is None, process.stdout.read()
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,99 @@
+"""Signals, crashes, full disks and broken environments."""
+
+import errno
+import os
+import shlex
+import signal
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from helpers import (
+    SMALL,
+    arrays,
+    checkpoints,
+    is_gone,
+    kwargs,
+    metrics,
+    read,
+    run,
+    started,
+    wait_until,
+)
+from jitrl.algos import ppo, sac
+
+COUNTER = "--env-id tiny_envs:Counter-v0 --run-dir run"
+
+
+def assert_resumes(name):
+    saved = int(checkpoints("run")[-1].stem[5:])
+    assert run(name, f"--resume run --total-timesteps {saved + 32}") == 0
+    assert [row["step"] for row in metrics("run")] == list(range(16, saved + 33, 16))
+
+
+def test_ctrl_c_saves_and_leaves_no_worker():
+    flags = shlex.split(f"{SMALL['ppo']} {COUNTER} --async-envs --num-envs 1 --num-steps 16")
+    log = Path("run/metrics.jsonl")
+    with started(ppo.__file__, *flags, "--eval-num-envs", 1) as process:
+        wait_until(lambda: log.exists() and log.stat().st_size, process)
+        workers = psutil.Process(process.pid).children()
+        os.killpg(process.pid, signal.SIGINT)
+        output, _ = process.communicate()
+    assert process.returncode == 130 and "Traceback" not in output
+    result = read("run/result.json")
+    assert result["status"] == "interrupted"
+    assert result["env_steps"] == int(checkpoints("run")[-1].stem[5:]) > 0
+    assert workers
+    wait_until(lambda: all(map(is_gone, workers)))
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_killed_run_resumes(number, status):
+    flags = f"{SMALL['sac']} --env-id Pendulum-v1 --run-dir run --checkpoint-every-seconds 0"
+    with started(sac.__file__, *shlex.split(flags)) as process:
+        wait_until(lambda: len(checkpoints("run")) >= 3, process)
+        process.send_signal(number)
+        assert process.wait() == status
+    assert_resumes("sac")
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch, capsys):
+    def save_until_full(file, **content):
+        if checkpoints("run"):
+            file.write(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(file, **content)
+
+    with monkeypatch.context() as patch:
+        save = np.savez
+        patch.setattr(np, "savez", save_until_full)
+        assert run("ppo", f"{SMALL['ppo']} {COUNTER} --checkpoint-every-seconds 0") == 1
+    assert "No space left" in capsys.readouterr().err
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [f"step_{16:015d}.npz"]
+    assert_resumes("ppo")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "words"),
+    [
+        ("ppo", kwargs(fault="infinity"), "non-finite reward between steps 96 and 112"),
+        ("sac", kwargs(fault="infinity"), "non-finite reward between steps 96 and 112"),
+        ("dppo", kwargs(fault="raise"), "the wheels came off"),
+        ("ppo", f"{kwargs(fault='exit')} --async-envs --eval-num-envs 1", "worker process died"),
+        ("sac", "--learning-rate 1e30", "diverged"),
+    ],
+)
+def test_a_fault_stops_the_run_says_where_and_keeps_good_checkpoints(name, flags, words, capsys):
+    assert run(name, f"{SMALL[name]} {COUNTER} --checkpoint-every-seconds 0 {flags}") == 1
+    assert words in capsys.readouterr().err
+    assert read("run/result.json")["status"] == "failed"
+    assert all(np.isfinite(array).all() for array in arrays(checkpoints("run")[-1]).values())
+
+
+def test_a_time_budget_ends_the_run_and_drives_the_schedule():
+    flags = ppo.Flags(total_timesteps=1000, time_budget=100.0)
+    for step, seconds, share in [(100, 50, 0.5), (900, 50, 0.9), (0, 101, 1)]:
+        time_zero = ppo.time.monotonic() - seconds
+        training = ppo.Training(flags, None, None, ppo.Progress(step), None, None, time_zero)
+        assert training.spent() == pytest.approx(share, abs=0.04)

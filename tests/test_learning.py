@@ -1,0 +1,74 @@
+"""Whole runs of each algorithm, judged by what they learn."""
+
+import numpy as np
+import pytest
+from helpers import ALGORITHMS, kwargs, load, metrics, read, run, train
+from jitrl.algos import dppo, ppo, sac
+
+
+def learned_value(name, folder):
+    flags, env, agent = load(name, folder)
+    zero = np.zeros((1, 1), "float32")
+    if name == "sac":
+        return sac.q_values(flags, agent.critics, zero, zero).mean()
+    if name == "dppo":
+        return dppo.predict(flags, env, agent, zero, zero[0])[1].mean()
+    return ppo.predict(flags, env, agent, zero)[1].mean()
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 2.6)])
+def test_a_time_limit_is_not_the_end_of_the_world(name, ending, value):
+    """One state and a reward of 1. With termination, returns run from 4.1 down to 1."""
+    own = "--no-normalise-returns --gae-lambda 1"
+    if name == "sac":
+        own = "--alpha 1e-6 --no-autotune --n-step 5 --tau 0.1 --updates-per-step 0.25"
+    elif name == "dppo":
+        own += " --value-lambda 1 --num-quantiles 5"
+    task = f"--env-id tiny_envs:JaxCounter --env-backend jax {kwargs(length=5, ending=ending, blind=True)}"
+    flags = "--gamma 0.9 --learning-rate 0.05 --total-timesteps 8000 --log-every-steps 4000"
+    assert learned_value(name, train(name, f"{task} {flags} {own}")) == pytest.approx(
+        value, abs=0.3
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "least"),
+    [
+        ("ppo", "--env-id CartPole-v1 --total-timesteps 40000", 200),  # 22 at random
+        ("dppo", "--env-id CartPole-v1 --total-timesteps 40000 --num-quantiles 8", 200),
+        (
+            "sac",
+            "--env-id Pendulum-v1 --total-timesteps 16000 --learning-starts 1000 --batch-size 64 "
+            "--hidden-sizes 32 32 --learning-rate 5e-3 --updates-per-step 0.25",
+            -400,  # -1200 at random
+        ),
+    ],
+    ids=list(ALGORITHMS),
+)
+def test_a_short_run_on_envpool_learns(name, flags, least):
+    assert run(name, f"{flags} --run-dir run") == 0
+    assert read("run/result.json")["eval_return_mean"] > least
+
+
+@pytest.mark.parametrize(
+    ("name", "observations", "actions", "best"),
+    [
+        ("ppo", "nested", "multi_discrete", 4 * 15),
+        ("dppo", "discrete", "discrete", 4 * 1),
+        ("sac", "nested", "lopsided", 4 * 7),
+    ],
+)
+def test_less_common_spaces_train_and_every_action_is_inside(name, observations, actions, best):
+    task = f"--env-id tiny_envs:Spaces-v0 {kwargs(observations=observations, actions=actions)}"
+    folder = train(name, f"{task} --learning-rate 0.03 --total-timesteps 2000")
+    assert read(folder / "result.json")["eval_return_mean"] == pytest.approx(best, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["ppo", "dppo"])
+def test_images_go_through_the_convolutions(name):
+    task = f"--env-id tiny_envs:Spaces-v0 {kwargs(observations='image', actions='discrete')}"
+    folder = train(name, f"{task} --total-timesteps 32")
+    weights = load(name, folder)[2].weights["params"]
+    assert weights["ImageEncoder_0"]["Conv_0"]["kernel"].shape == (8, 8, 3, 32)
+    assert metrics(folder)[-1]["train/episode_length"] == 4

@@ -1,0 +1,96 @@
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+from helpers import random_steps
+from jitrl.algos import ppo
+
+
+@pytest.mark.parametrize("lambda_", [0.0, 0.7, 1.0])
+def test_advantages_equal_the_forward_sum_of_td_errors(lambda_):
+    random, gamma = np.random.default_rng(0), 0.9
+    steps = random_steps(random)
+    values = random.normal(size=(41, 3)).astype("float32")
+    expected = np.zeros((40, 3))
+    for start, env in np.ndindex(40, 3):
+        for now in range(start, 40):
+            successor = 0 if steps.terminated[now, env] else values[now + 1, env]
+            error = steps.reward[now, env] + gamma * successor - values[now, env]
+            expected[start, env] += (gamma * lambda_) ** (now - start) * error
+            if steps.done[now, env]:
+                break
+    actual = ppo.generalised_advantages(steps, values, gamma, lambda_)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_loss_equals_numpy_on_the_valid_steps_alone():
+    random = np.random.default_rng(1)
+    mean, action = random.normal(size=(2, 50, 3))
+    log_std, valid = np.array([-0.5, 0, 0.3]), random.random(50) < 0.8
+    value, target, advantage, shift = random.normal(size=(4, 50))
+    log_probability = scipy.stats.norm.logpdf(action, mean, np.exp(log_std)).sum(axis=1)
+    advantage[~valid] = target[~valid] = 1e6
+    batch = ppo.Batch(None, action, log_probability - 0.3 * shift, advantage, target, valid)
+    settings = ppo.Settings(ent_coef=0.03, vf_coef=0.7, clip_coef=0.2)
+
+    loss, parts = ppo.ppo_loss(settings, ppo.Gaussian(mean, log_std), value, batch)
+
+    ratio, standard = np.exp(0.3 * shift[valid]), scipy.stats.zscore(advantage[valid])
+    objective = np.minimum(ratio * standard, ratio.clip(0.8, 1.2) * standard).mean()
+    squared_error = np.mean((value - target)[valid] ** 2)
+    entropy = scipy.stats.norm.entropy(scale=np.exp(log_std)).sum()
+    assert loss == pytest.approx(-objective + 0.35 * squared_error - 0.03 * entropy, abs=1e-4)
+    assert parts["loss/clip_fraction"] == pytest.approx(np.mean(abs(ratio - 1) > 0.2))
+
+
+def test_categorical_matches_scipy_and_samples_in_proportion():
+    probabilities = np.array([[0.1, 0.2, 0.7], [0.5, 0.25, 0.25]])
+    policy = ppo.Categorical(np.log(probabilities))
+    assert policy.log_probability(np.array([2, 1])) == pytest.approx(np.log(0.7 * 0.25))
+    assert policy.entropy() == pytest.approx(scipy.stats.entropy(probabilities, axis=1).sum())
+    samples = policy.sample(np.random.default_rng(0).gumbel(size=(20_000, 2, 3)))
+    np.testing.assert_allclose(np.bincount(samples[:, 0]) / 20_000, probabilities[0], atol=0.01)
+
+
+def test_each_epoch_holds_every_step_once():
+    settings = ppo.Settings(num_minibatches=4, update_epochs=3)
+    epochs = np.reshape(ppo.deal_minibatches(settings, 64, jax.random.PRNGKey(0)), (3, 64))
+    assert (np.sort(epochs) == np.arange(64)).all()
+    assert len({frozenset(epoch[:16]) for epoch in epochs}) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "kl", "expected"),
+    [
+        (dict(anneal_lr=False), 1.0, 1e-3),
+        (dict(anneal_lr=True), 1.0, 7.5e-4),
+        (dict(desired_kl=0.01), 0.03, 1e-3 / 1.5),
+        (dict(desired_kl=0.01), 0.01, 1e-3),
+        (dict(desired_kl=0.01), 0.002, 1.5e-3),
+    ],
+)
+def test_learning_rate_schedules(settings, kl, expected):
+    settings = ppo.Settings(learning_rate=1e-3, **settings)
+    assert ppo.next_learning_rate(settings, 1e-3, kl, 0.25) == pytest.approx(expected)
+
+
+def test_rewards_are_divided_by_the_deviation_of_discounted_returns():
+    steps = random_steps(np.random.default_rng(2))
+    agent = ppo.Agent(None, None, ppo.Moments.empty(()))
+    learner = ppo.Learner(agent, None, None, np.zeros(3, "float32"), None)
+    settings, previous = ppo.Settings(gamma=0.9, reward_clip=1.0), steps._replace(valid=False)
+    returns, total = [], np.zeros(3)
+    for reward, valid, done in zip(steps.reward.clip(-1, 1), steps.valid, steps.done, strict=True):
+        total = 0.9 * total + reward
+        returns += list(total[valid])
+        total[done] = 0
+    _, rewards = ppo.scale_rewards(settings, learner, previous, steps)
+    np.testing.assert_allclose(rewards, steps.reward.clip(-1, 1) / np.std(returns), rtol=1e-4)
+
+
+def test_moments_survive_a_large_mean_and_skip_invalid_steps():
+    moments = ppo.Moments.empty(())
+    for value in (10_000, 10_001, 10_002):
+        moments = moments.update(np.float32([value, -5]), np.array([True, False]))
+    assert moments.mean == pytest.approx(10_001)
+    assert moments.deviation == pytest.approx(0.816, abs=1e-3)
