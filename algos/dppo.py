@@ -282,9 +282,8 @@ class ActorCritic(nn.Module):
         if choices is None:
             mean = Perceptron(self.settings, actions, 0.01, name="actor")(features)
             initial = nn.initializers.constant(self.settings.initial_log_std)
-            return Gaussian(
-                mean, self.param("log_std", initial, (actions,), jnp.float32)
-            ), quantiles
+            log_std = self.param("log_std", initial, (actions,), jnp.float32)
+            return Gaussian(mean, log_std), quantiles
 
         # Actions with fewer choices than the largest are padded with impossible ones.
         possible = np.arange(choices.max()) < choices[:, None]
@@ -337,11 +336,9 @@ def risk_value(measure: str, quantiles: Array, level: Array) -> Array:
 def sample_replacement_targets(
     steps: TimeStep, quantiles: Array, gamma: float, lambda_: float, key: Array
 ) -> Array:
-    """SR(lambda): samples of each step's return, (time, envs, N). quantiles: (time + 1, envs, N)."""
+    """SR(lambda). quantiles: (time + 1, envs, N) -> samples of each return, (time, envs, N)."""
 
-    def step_back(
-        carried: Array, inputs: tuple[TimeStep, Array, Array, Array]
-    ) -> tuple[Array, Array]:
+    def step_back(carried: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
         step, own, successor, keep = inputs
         future = select(step.truncated, successor, carried)
         target = step.reward[:, None] + gamma * jnp.where(step.terminated[:, None], 0, future)
@@ -381,7 +378,7 @@ def generalised_advantages(steps: TimeStep, values: Array, gamma: float, lambda_
 def ppo_loss(
     settings: Settings, policy: Gaussian | Categorical, quantiles: Array, batch: Batch
 ) -> tuple[Array, Metrics]:
-    """The clipped objective, negated, over the valid steps of a minibatch. quantiles: (batch, N)."""
+    """The clipped objective, negated, over a minibatch's valid steps. quantiles: (batch, N)."""
     mean = partial(masked_mean, mask=batch.valid)
     advantage = batch.advantage - mean(batch.advantage)
     advantage = advantage / (jnp.sqrt(mean(advantage**2)) + 1e-8)
@@ -517,16 +514,14 @@ def make_batch(
     values = risk_value(settings.risk_measure, quantiles, levels)
     policies = jax.tree.map(lambda array: array[:-1], policies)
     advantages = generalised_advantages(steps, values, settings.gamma, settings.gae_lambda)
-    targets = sample_replacement_targets(
-        steps, quantiles, settings.gamma, settings.value_lambda, key
-    )
+    gamma, lambda_ = settings.gamma, settings.value_lambda
     batch = Batch(
         observation=observations[:-1],
         level=levels[:-1],
         action=actions,
         log_probability=jax.vmap(type(policies).log_probability)(policies, actions),
         advantage=advantages,
-        target_samples=targets,
+        target_samples=sample_replacement_targets(steps, quantiles, gamma, lambda_, key),
         valid=steps.valid,
     )
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), batch)
@@ -577,16 +572,8 @@ def iterate(
     (state, level), (levels, actions, steps) = rollout
     learner, rewards = scale_rewards(settings, learner, previous, steps)
     scaled_steps = steps._replace(reward=rewards)
-    batch = make_batch(
-        settings,
-        env,
-        learner.agent,
-        previous.observation,
-        levels,
-        actions,
-        scaled_steps,
-        target_key,
-    )
+    first, agent = previous.observation, learner.agent
+    batch = make_batch(settings, env, agent, first, levels, actions, scaled_steps, target_key)
     learner, metrics = update(settings, env, learner, batch, spent, shuffle_key)
 
     # The statistics move last, so that the update saw the same inputs as the rollout.
@@ -1021,7 +1008,7 @@ class GymnasiumSource:
     """A Gymnasium vector environment, called back from compiled code. The state is only a token."""
 
     def __init__(self, flags: Flags, keys: list[str], seed: int, pictures: bool) -> None:
-        options = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
+        options: Any = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
         if flags.action_repeat > 1:
             repeat = partial(gymnasium.wrappers.RepeatAction, num_repeats=flags.action_repeat)
             options |= {"vectorization_mode": "sync", "wrappers": [repeat]}
@@ -1152,11 +1139,13 @@ class Environment:
     for the bounds of the space.
     """
 
+    source: Any
+
     def __init__(self, flags: Flags, seed: int, pictures: bool = False) -> None:
         sources = {"envpool": EnvpoolSource, "gymnasium": GymnasiumSource, "jax": JaxSource}
         self.info_keys = sorted({"is_success", *flags.log_info})
         try:
-            self.source: Any = sources[flags.env_backend](flags, self.info_keys, seed, pictures)
+            self.source = sources[flags.env_backend](flags, self.info_keys, seed, pictures)
         except Exception as error:
             message = f"Cannot make {flags.env_id} on {flags.env_backend}"
             arguments = f" with {json.dumps(flags.env_kwargs)}" if flags.env_kwargs else ""
@@ -1490,7 +1479,7 @@ def read_checkpoint(path: Path, template: Metrics) -> tuple[Metrics, Progress]:
 
     def read_array(keys: Any, like: Any) -> Array:
         name = jax.tree_util.keystr(keys, simple=True, separator="/")
-        array = archive[name] if name in archive else None
+        array = archive.get(name)
         require(
             array is not None and array.shape == like.shape,
             f"{path} does not fit: it has no {name} of shape {like.shape}. "
@@ -1886,7 +1875,7 @@ def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
     handlers = {n: signal.signal(n, lambda number, _: STOP_SIGNALS.append(number)) for n in SIGNALS}
     try:
         flags = resolve_flags(arguments)
-        if flags.env_backend == "jax" and not jax.config.jax_compilation_cache_dir:
+        if flags.env_backend == "jax" and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
             # Programs that call envpool hold a pointer, and would never be found again.
             cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jitrl", "jax")
             jax.config.update("jax_compilation_cache_dir", str(cache))

@@ -242,7 +242,8 @@ class ActorCritic(nn.Module):
         if choices is None:
             mean = Perceptron(self.settings, actions, 0.01, name="actor")(features)
             initial = nn.initializers.constant(self.settings.initial_log_std)
-            return Gaussian(mean, self.param("log_std", initial, (actions,), jnp.float32)), value
+            log_std = self.param("log_std", initial, (actions,), jnp.float32)
+            return Gaussian(mean, log_std), value
 
         # Actions with fewer choices than the largest are padded with impossible ones.
         possible = np.arange(choices.max()) < choices[:, None]
@@ -907,7 +908,7 @@ class GymnasiumSource:
     """A Gymnasium vector environment, called back from compiled code. The state is only a token."""
 
     def __init__(self, flags: Flags, keys: list[str], seed: int, pictures: bool) -> None:
-        options = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
+        options: Any = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
         if flags.action_repeat > 1:
             repeat = partial(gymnasium.wrappers.RepeatAction, num_repeats=flags.action_repeat)
             options |= {"vectorization_mode": "sync", "wrappers": [repeat]}
@@ -1038,11 +1039,13 @@ class Environment:
     for the bounds of the space.
     """
 
+    source: Any
+
     def __init__(self, flags: Flags, seed: int, pictures: bool = False) -> None:
         sources = {"envpool": EnvpoolSource, "gymnasium": GymnasiumSource, "jax": JaxSource}
         self.info_keys = sorted({"is_success", *flags.log_info})
         try:
-            self.source: Any = sources[flags.env_backend](flags, self.info_keys, seed, pictures)
+            self.source = sources[flags.env_backend](flags, self.info_keys, seed, pictures)
         except Exception as error:
             message = f"Cannot make {flags.env_id} on {flags.env_backend}"
             arguments = f" with {json.dumps(flags.env_kwargs)}" if flags.env_kwargs else ""
@@ -1376,7 +1379,7 @@ def read_checkpoint(path: Path, template: Metrics) -> tuple[Metrics, Progress]:
 
     def read_array(keys: Any, like: Any) -> Array:
         name = jax.tree_util.keystr(keys, simple=True, separator="/")
-        array = archive[name] if name in archive else None
+        array = archive.get(name)
         require(
             array is not None and array.shape == like.shape,
             f"{path} does not fit: it has no {name} of shape {like.shape}. "
@@ -1772,7 +1775,7 @@ def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
     handlers = {n: signal.signal(n, lambda number, _: STOP_SIGNALS.append(number)) for n in SIGNALS}
     try:
         flags = resolve_flags(arguments)
-        if flags.env_backend == "jax" and not jax.config.jax_compilation_cache_dir:
+        if flags.env_backend == "jax" and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
             # Programs that call envpool hold a pointer, and would never be found again.
             cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jitrl", "jax")
             jax.config.update("jax_compilation_cache_dir", str(cache))

@@ -392,9 +392,8 @@ def q_values(settings: Settings, weights: Any, features: Array, action: Array) -
 
 def act(settings: Settings, env: Environment, agent: Agent, observation: Array) -> Array:
     """The deterministic action, for evaluation."""
-    return jnp.tanh(
-        policy(settings, env, agent.actor, normalise(settings, agent, observation)).mean
-    )
+    features = normalise(settings, agent, observation)
+    return jnp.tanh(policy(settings, env, agent.actor, features).mean)
 
 
 def is_warm(settings: Settings, replay: Replay) -> Array:
@@ -408,7 +407,7 @@ def collect(
     """Take a burst of steps into the replay buffer and the observation statistics."""
     agent, warm = learner.agent, is_warm(settings, learner.replay)
 
-    def step(state: EnvState, noise: Array) -> tuple[EnvState, tuple[Row, TimeStep]]:
+    def step(state: EnvState, noise: Array) -> tuple[EnvState, Any]:
         last = state.last
         features = normalise(settings, agent, last.observation)
         action, _ = policy(settings, env, agent.actor, features).sample(noise)
@@ -416,11 +415,9 @@ def collect(
         action = jnp.where(warm, action, uniform)
         limit = settings.reward_clip or math.inf
         reward = jnp.clip(last.reward, -limit, limit)
+        row = Row(last.observation, reward, last.terminated, last.valid, action)
         state = env.step(state, action)
-        return state, (
-            Row(last.observation, reward, last.terminated, last.valid, action),
-            state.last,
-        )
+        return state, (row, state.last)
 
     noises = jax.random.normal(key, (settings.num_steps, settings.num_envs, env.action_size))
     state, (rows, steps) = jax.lax.scan(step, state, noises)
@@ -483,7 +480,7 @@ def update_temperature(
 def update(
     settings: Settings, env: Environment, learner: Learner, spent: Array
 ) -> tuple[Learner, Metrics]:
-    """One round: --policy-frequency updates of the critics, then one of the actor and temperature."""
+    """One round: --policy-frequency critic updates, then one of the actor and the temperature."""
     key, batch_key, noise_key = jax.random.split(learner.key, 3)
     delay, (policy_lr, q_lr) = settings.policy_frequency, learning_rates(settings, spent)
     samples = learner.replay.sample(settings, delay * settings.batch_size, batch_key)
@@ -946,7 +943,7 @@ class GymnasiumSource:
     """A Gymnasium vector environment, called back from compiled code. The state is only a token."""
 
     def __init__(self, flags: Flags, keys: list[str], seed: int, pictures: bool) -> None:
-        options = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
+        options: Any = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
         if flags.action_repeat > 1:
             repeat = partial(gymnasium.wrappers.RepeatAction, num_repeats=flags.action_repeat)
             options |= {"vectorization_mode": "sync", "wrappers": [repeat]}
@@ -1077,11 +1074,13 @@ class Environment:
     for the bounds of the space.
     """
 
+    source: Any
+
     def __init__(self, flags: Flags, seed: int, pictures: bool = False) -> None:
         sources = {"envpool": EnvpoolSource, "gymnasium": GymnasiumSource, "jax": JaxSource}
         self.info_keys = sorted({"is_success", *flags.log_info})
         try:
-            self.source: Any = sources[flags.env_backend](flags, self.info_keys, seed, pictures)
+            self.source = sources[flags.env_backend](flags, self.info_keys, seed, pictures)
         except Exception as error:
             message = f"Cannot make {flags.env_id} on {flags.env_backend}"
             arguments = f" with {json.dumps(flags.env_kwargs)}" if flags.env_kwargs else ""
@@ -1415,7 +1414,7 @@ def read_checkpoint(path: Path, template: Metrics) -> tuple[Metrics, Progress]:
 
     def read_array(keys: Any, like: Any) -> Array:
         name = jax.tree_util.keystr(keys, simple=True, separator="/")
-        array = archive[name] if name in archive else None
+        array = archive.get(name)
         require(
             array is not None and array.shape == like.shape,
             f"{path} does not fit: it has no {name} of shape {like.shape}. "
@@ -1811,7 +1810,7 @@ def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
     handlers = {n: signal.signal(n, lambda number, _: STOP_SIGNALS.append(number)) for n in SIGNALS}
     try:
         flags = resolve_flags(arguments)
-        if flags.env_backend == "jax" and not jax.config.jax_compilation_cache_dir:
+        if flags.env_backend == "jax" and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
             # Programs that call envpool hold a pointer, and would never be found again.
             cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jitrl", "jax")
             jax.config.update("jax_compilation_cache_dir", str(cache))

@@ -26,7 +26,7 @@ def resolve_settings(commands: list[list[str]]) -> list[dict[str, Any]]:
         questions, answers = Path(folder, "questions"), Path(folder, "answers")
         questions.write_text(json.dumps(commands))
         answers.touch()
-        helper = [sys.executable, "-P", "-m", "jitrl.check_flags", questions, answers]
+        helper = [sys.executable, "-P", "-m", "jitrl.check_flags", str(questions), str(answers)]
         limit = SECONDS_FOR_EACH + len(commands) * 10
         with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run(helper, capture_output=True, stdin=subprocess.DEVNULL, timeout=limit)

@@ -63,7 +63,8 @@ def time_training(experiment: Experiment, seconds: float) -> dict[str, Any]:
         variables = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
         arguments = experiment.arguments(seed=1)
         job = Job(experiment.script, arguments, Path(home, "run"), variables, HANG_TIMEOUT)
-        process, rows = Process(job, Share(cores=[])), []
+        process = Process(job, Share(cores=[]))
+        rows: Rows = []
         try:
             while len(rows) < 3 or rows[-1]["time"] - rows[0]["time"] < seconds:
                 if ending := process.poll():

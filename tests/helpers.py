@@ -9,9 +9,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import psutil
+from jitrl import cli
 from jitrl.algos import dppo, ppo, sac
 
 ALGORITHMS = {"ppo": ppo, "dppo": dppo, "sac": sac}
+SCRIPTED = Path(__file__).with_name("scripted_run.py")
 
 # Iterations of 16 steps, with networks that compile quickly.
 TINY = "--num-envs 2 --num-steps 8 --hidden-sizes 8 --eval-episodes 2 --log-every-steps 16"
@@ -125,3 +127,17 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def jitrl(arguments):
+    """Run the jitrl command in this process, and return its exit status."""
+    try:
+        return cli.main(shlex.split(arguments))
+    except SystemExit as ending:
+        return ending.code
+
+
+def starts(folder):
+    """What scripted_run.py noted each time that it was started in this folder."""
+    path = Path(folder, "starts.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

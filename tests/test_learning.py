@@ -25,7 +25,8 @@ def test_a_time_limit_is_not_the_end_of_the_world(name, ending, value):
         own = "--alpha 1e-6 --no-autotune --n-step 5 --tau 0.1 --updates-per-step 0.25"
     elif name == "dppo":
         own += " --value-lambda 1 --num-quantiles 5"
-    task = f"--env-id tiny_envs:JaxCounter --env-backend jax {kwargs(length=5, ending=ending, blind=True)}"
+    options = kwargs(length=5, ending=ending, blind=True)
+    task = f"--env-id tiny_envs:JaxCounter --env-backend jax {options}"
     flags = "--gamma 0.9 --learning-rate 0.05 --total-timesteps 8000 --log-every-steps 4000"
     assert learned_value(name, train(name, f"{task} {flags} {own}")) == pytest.approx(
         value, abs=0.3

@@ -142,17 +142,18 @@ def point_before(x: Array) -> Array:
 
 # The task builds the walker with straight legs and its feet underground. These constants are read
 # from envpool's observations: the state after a reset, and the poses after the first step.
-FIRST_OBSERVATION = np.float32(
+FIRST_OBSERVATION = np.array(
     [
         *(0.0027, 0, 0, -0.016, 0.0922, 0, 0.8601, 0, 1, 0.0326, 0, 0.8537, 0, 1),
         *np.minimum(0.4408 / np.cos(LIDAR_ANGLES), 1),
-    ]
+    ],
+    np.float32,
 )
 START_ANGLES = np.array([0.0027, 0.045, -0.095, 0.085, -0.061], np.float32)
 START_VELOCITY = np.array([0, -0.2, 0, 0, 0, 0, 0], np.float32)
 FOLDED_LEG, STRAIGHT_LEG = np.array([0.41, -0.51]), np.array([0.03, 0.1])  # thigh and shin
 LARGEST_PUSH = 5.0  # newtons, for one step
-VELOCITY_SCALE = 0.3 * np.float32([600, 400]) * PIXEL * DURATION
+VELOCITY_SCALE = 0.3 * np.array([600, 400], np.float32) * PIXEL * DURATION
 
 
 def centre_of_mass(angles: np.ndarray, hull_height: float) -> complex:
@@ -224,7 +225,7 @@ def simulate(heights: np.ndarray, state: State, action: Array) -> tuple[State, A
     )
     action = jnp.clip(action, -1, 1)
     by_joint = action.reshape(2, 2, -1).swapaxes(0, 1)
-    speeds, torques = MOTOR_SPEED * jnp.sign(by_joint), MOTOR_TORQUE * jnp.abs(by_joint)
+    speeds, torques = jnp.sign(by_joint) * MOTOR_SPEED, MOTOR_TORQUE * jnp.abs(by_joint)
     joints = Joints(AXES, LOWER_LIMIT, UPPER_LIMIT, speeds, torques)
     arms = turn(SHIN_POINTS, before)
     points = stored(locate(arms, before))
@@ -238,7 +239,9 @@ def simulate(heights: np.ndarray, state: State, action: Array) -> tuple[State, A
     fell = total(hull_gaps < TOUCHING_GAP) | (x < 0)
     effort = 0.00035 * MOTOR_TORQUE * total(jnp.abs(action))
     reward = jnp.where(fell, -100, potential(motion) - potential(before) - effort)
-    edges = stored(jnp.where(touched, point_before(points[0]), -1))
+    landing_x, _ = locate(turn(SHIN_POINTS, motion), motion)
+    touching_x = jnp.where(contacts.gap < TOUCHING_GAP, points[0], landing_x)
+    edges = stored(jnp.where(touched, point_before(touching_x), -1))
     contact = stored(sense_contact(state.ground_contact, state.touched_edges, edges))
     state = State(motion, edges, contact, state.terrain, state.time + 1)
     return state, observe(motion, contact, ground), reward, fell | (x > FINISH_LINE)
@@ -248,7 +251,7 @@ class BipedalWalker:
     default_params = Params()
 
     def __init__(self, num_terrains: int = 2048, terrain_seed: int = 0) -> None:
-        """Episodes draw from a bank of ready-made terrains, so that a reset costs almost nothing."""
+        """Episodes draw from a bank of ready-made terrains, so a reset costs almost nothing."""
         self.terrains = make_terrains(num_terrains, np.random.default_rng(terrain_seed))
         self.simulate = for_one_environment(partial(simulate, self.terrains))
 

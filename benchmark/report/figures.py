@@ -30,7 +30,7 @@ STEP, TIME = 0, 1
 PANEL_HEIGHT, LEGEND_LINE = 3.4, 0.24  # inches
 
 
-def colour(index: int) -> tuple[float, ...]:
+def colour(index: int) -> tuple[float, float, float, float]:
     return matplotlib.colormaps["tab20"]((2 * index + index // 10) % 20)
 
 
@@ -51,7 +51,7 @@ def draw_curves(axes: Axes, groups: list[Group], keys: tuple[str, str], along: i
 def draw_final_returns(axes: Axes, groups: list[Group]) -> None:
     for index, group in enumerate(groups):
         if final := final_estimate(group):
-            returns = [run.result.get("eval_return_mean") for run in group.finished]
+            returns = np.array([run.result.get("eval_return_mean") for run in group.finished])
             axes.plot([index, index], [final.low, final.high], color=colour(index), lw=7, alpha=0.3)
             axes.plot(np.full(len(returns), index), returns, ".", color=colour(index))
             axes.plot(index, final.centre, "_", color=colour(index), markersize=18, mew=2)

@@ -77,7 +77,7 @@ def load_run(folder: Path) -> Run | None:
 
 
 def find_runs(roots: list[Path]) -> list[Run]:
-    folders = {}
+    folders: dict[Path, Path] = {}
     for root in roots:
         require(root.is_dir(), f"{root} is not a folder.")
         found = [path.parent for path in root.rglob("config.json")]

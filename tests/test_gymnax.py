@@ -1,0 +1,33 @@
+"""Real gymnax, which holds back other libraries and so has an environment of its own in CI."""
+
+import numpy as np
+import pytest
+from helpers import ALGORITHMS, kwargs, play, read, run, train
+from jitrl.algos import ppo
+
+pytest.importorskip("gymnax")
+
+
+def test_ppo_learns_cartpole():
+    assert run("ppo", "--env-id CartPole-v1 --env-backend jax --run-dir run") == 0
+    assert read("run/result.json")["eval_return_mean"] > 300
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_arguments_reach_the_parameters(name):
+    flags = f"--env-id Pendulum-v1 --env-backend jax {kwargs(max_steps_in_episode=5)}"
+    folder = train(name, f"{flags} --total-timesteps 64")
+    assert all(-5 * 16.3 < value < 0 for value in read(folder / "result.json")["eval_returns"])
+
+
+def test_a_fall_is_a_termination_that_shows_the_fallen_pole():
+    env = ppo.Environment(ppo.Flags(env_id="CartPole-v1", env_backend="jax", num_envs=4), 0)
+    steps = play(env, np.ones((30, 4, 1), "int32"))
+    assert steps.terminated.sum() >= 8 and not steps.truncated.any()
+    assert (abs(steps.observation[steps.terminated][:, 2]) > np.radians(12)).all()
+    assert (abs(steps.observation[~steps.valid]) <= 0.05).all()
+
+
+def test_an_unknown_id_gets_the_nearest_names(capsys):
+    assert run("ppo", "--env-id cartpole-v1 --env-backend jax") == 2
+    assert "Nearest: CartPole-v1" in capsys.readouterr().err

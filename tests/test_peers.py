@@ -1,0 +1,48 @@
+"""Stable-Baselines3 and SBX behind our flags. They need the peers extra."""
+
+import importlib.util
+from pathlib import Path
+
+import envpool
+import numpy as np
+import pytest
+from helpers import jitrl, metrics, read
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("sbx"), reason="no peers extra")
+
+
+def test_the_adapter_resets_in_the_same_step_and_keeps_the_final_observation():
+    from jitrl.peers.envpool_adapter import EnvpoolVecEnv
+
+    adapter = EnvpoolVecEnv("Pendulum-v1", 2, seed=3, reward_clip=0.01, max_episode_steps=3)
+    pool = envpool.make_gymnasium("Pendulum-v1", num_envs=2, seed=3, max_episode_steps=3)
+    np.testing.assert_array_equal(adapter.reset(), pool.reset()[0])
+    action, total = np.ones((2, 1), "float32"), 0
+    for _ in range(3):
+        observation, clipped, done, infos = adapter.step(action)
+        final, reward, *_ = pool.step(action)
+        total += reward
+    assert done.all() and infos[1]["TimeLimit.truncated"] and clipped.min() >= -0.0101
+    np.testing.assert_array_equal(infos[1]["terminal_observation"], final[1])
+    np.testing.assert_array_equal(observation, pool.step(action)[0])
+    np.testing.assert_allclose([value for _, value in adapter.episode_returns], total, rtol=1e-5)
+
+
+@pytest.mark.parametrize("library", ["sb3", "sbx"])
+@pytest.mark.parametrize(
+    ("algorithm", "flags"), [("ppo", "--num-minibatches 2"), ("sac", "--updates-per-step 0.125")]
+)
+def test_a_peer_trains_under_the_driver(library, algorithm, flags):
+    small = "--num-envs 2 --num-steps 32 --hidden-sizes 8 --log-every-steps 128 --eval-episodes 3"
+    name, task = f"{library}_{algorithm}", "--env-ids Pendulum-v1 --total-timesteps 600"
+    assert jitrl(f"run --algorithms {name} {task} {small} {flags} --out grid") == 0
+    folder = Path("grid/Pendulum-v1", name, "seed_1")
+    result, last = read(folder / "result.json"), metrics(folder)[-1]
+    assert (result["env_steps"], len(result["eval_returns"])) == (600, 3)
+    assert -2000 < last["train/episode_return"] < -500
+    assert any(key.startswith("loss/") for row in metrics(folder) for key in row)
+
+
+def test_every_script_accepts_the_peers_suite(capsys):
+    assert jitrl("run --suite peers --dry-run") == 0
+    assert "sbx_sac.py" in capsys.readouterr().out

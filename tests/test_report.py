@@ -1,0 +1,91 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import SCRIPTED, jitrl
+from jitrl.report.estimates import estimate, estimate_curve
+
+
+def store(folder, final, name="ppo", slope=10.0, **settings):
+    """A run whose training return rises by `slope` a second. No `final` leaves it unfinished."""
+    folder = Path("grid", folder)
+    folder.mkdir(parents=True)
+    settings = dict(env_id="Task-v0", exp_name=name, seed=folder.name) | settings
+    (folder / "config.json").write_text(json.dumps({"format": 1, "settings": settings}))
+    with (folder / "metrics.jsonl").open("w") as file:
+        for second in range(1, 11):
+            row = {"train/episode_return": slope * second, "train/steps_per_second": 500}
+            print(json.dumps(row | {"step": 500 * second, "time": second}), file=file)
+        file.write('{"step": 55')
+    if final is not None:
+        result = {"status": "finished", "eval_return_mean": final}
+        (folder / "result.json").write_text(json.dumps(result))
+
+
+def summary(flags=""):
+    assert jitrl(f"report grid {flags}") == 0
+    return list(csv.DictReader(Path("grid/report/summary.csv").read_text().splitlines()))
+
+
+def test_the_estimate_agrees_with_a_bootstrap_written_out():
+    random = np.random.default_rng(0)
+    values = random.exponential(size=20)
+    means = np.sort(random.choice(values, (20_000, 20)))[:, 5:15].mean(axis=1)
+    centre, *interval = estimate(values)
+    assert centre == pytest.approx(np.sort(values)[5:15].mean())
+    assert interval == pytest.approx(np.percentile(means, [2.5, 97.5]), rel=0.06)
+
+
+def test_a_curve_stops_where_fewer_than_half_of_the_seeds_go_on():
+    curves = [(np.array([0, end]), np.array([0, 2 * end])) for end in (4, 10, 50)]
+    x, curve = estimate_curve(curves, points=11)
+    assert x.tolist() == list(range(11))
+    np.testing.assert_allclose(curve.centre, 2 * x)
+
+
+def test_the_table_holds_the_figures_of_an_unfinished_grid():
+    for seed, (final, slope) in enumerate([(0, 1), (10, 10), (20, 25), (1000, 50), (None, 50)]):
+        store(str(seed), final, slope=slope)
+    (row,) = summary("--target-return 50")
+    assert (row["seeds"], row["finished"], row["final_return_iqm"]) == ("5", "4", "15.0")
+    assert (row["reached_target"], row["seconds_to_target"]) == ("3", "3.5")  # of never, 5, 2, 1
+    assert row["steps_per_second"] == "500.0"
+    assert Path("grid/report/Task-v0.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("grid/report/Task-v0.pdf").read_bytes().startswith(b"%PDF")
+    page = Path("grid/report/index.html").read_text()
+    assert "have not finished" in page and "data:image/png" in page and "http" not in page[:2000]
+
+
+def test_failed_runs_are_counted():
+    assert jitrl(f"run --algorithms {SCRIPTED} --env-ids crash --out grid") == 1
+    assert [(row["failed"], row["final_return_iqm"]) for row in summary()] == [("1", "")]
+    assert "exit status 1" in Path("grid/report/index.html").read_text()
+
+
+def test_other_settings_and_other_simulators_are_never_pooled():
+    store("a", 1, gamma=0.9)
+    store("b", 2, gamma=0.99)
+    store("c", 3, env_backend="jax")
+    store("d", 4, env_backend="jax", eval_env_backend="envpool")
+    assert {row["algorithm"]: row["final_return_iqm"] for row in summary()} == {
+        "ppo gamma=0.9": "1.0",
+        "ppo gamma=0.99": "2.0",
+        "ppo (JAX simulator)": "3.0",
+        "ppo (trained on jax, scored on envpool)": "4.0",
+    }
+
+
+def test_a_name_stays_text():
+    store("a", 1, name="=1+1<script>$\\oops$|")
+    assert summary()[0]["algorithm"].startswith("'=1+1")
+    page = Path("grid/report/index.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;" in page
+    assert r"\$\|" in Path("grid/report/summary.md").read_text()
+
+
+@pytest.mark.parametrize(("folder", "words"), [(".", "no run"), ("missing", "not a folder")])
+def test_a_folder_without_runs_is_refused(folder, words, capsys):
+    assert jitrl(f"report {folder}") == 2
+    assert words in capsys.readouterr().err

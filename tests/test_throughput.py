@@ -1,0 +1,40 @@
+"""The arithmetic and the files of `jitrl throughput`. No test here depends on a speed."""
+
+from pathlib import Path
+
+import pytest
+from helpers import jitrl, read
+from jitrl import simulator_rate
+from jitrl.throughput import after_warm_up, take_medians
+
+
+def test_warm_up_lasts_until_the_first_update():
+    rows = [{"step": 1}, {"step": 2, "loss/critic": 0}, {"step": 3, "loss/critic": 0}]
+    assert (after_warm_up(rows), after_warm_up(rows[:1])) == (rows[1:], [])
+
+
+@pytest.mark.parametrize(("ratio", "limit"), [(0.2, "learner"), (0.8, "simulator")])
+def test_the_median_names_the_limit(ratio, limit):
+    samples = [{"ratio": value} for value in (0.01, ratio, 0.99)]
+    assert take_medians(samples) == {"ratio": ratio, "limit": limit}
+
+
+def test_the_bare_rate_counts_the_steps_that_were_taken(monkeypatch):
+    clock = iter([0.0, 1.0, 4.0])
+    monkeypatch.setattr(simulator_rate.time, "perf_counter", lambda: next(clock))
+    settings = dict(env_id="tiny_envs:Counter-v0", env_backend="gymnasium", env_kwargs={})
+    rate = simulator_rate.measure(settings | dict(num_envs=3, action_repeat=2), seconds=2)
+    assert rate == simulator_rate.STEPS * 3 / 2 / 4
+
+
+@pytest.mark.parametrize(
+    "source", ["Pendulum-v1", "tiny_envs:JaxCounter --env-backend jax"], ids=["envpool", "jax"]
+)
+def test_a_measurement_is_written_as_json_a_table_and_a_plot(source):
+    flags = "--algorithms ppo --num-envs 4 --repeats 1 --duration 0.2 --hidden-sizes 8 --out out"
+    assert jitrl(f"throughput --env-id {source} {flags}") == 0
+    (row,) = read("out/throughput.json")["rows"]
+    assert row["ratio"] == row["training_steps_per_second"] / row["simulator_steps_per_second"]
+    assert row["compile_seconds"] > 0 and row["peak_memory_bytes"] > 1e8
+    assert " cores of " in Path("out/throughput.md").read_text()
+    assert Path("out/throughput.png").read_bytes().startswith(b"\x89PNG")
