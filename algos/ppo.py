@@ -41,6 +41,7 @@ import secrets
 import signal
 import sys
 import traceback
+import warnings
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -1771,6 +1772,8 @@ def watch(flags: Flags, folder: Path) -> None:
 
 def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
     launch_time = launch_time or time.monotonic()
+    # Both are harmless here: envpool's float64 bounds, and the fork that at once becomes ffmpeg.
+    warnings.filterwarnings("ignore", r".*precision lowered by casting|os\.fork\(\) was called")
     STOP_SIGNALS.clear()
     handlers = {n: signal.signal(n, lambda number, _: STOP_SIGNALS.append(number)) for n in SIGNALS}
     try:

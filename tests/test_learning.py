@@ -20,7 +20,7 @@ def learned_value(name, folder):
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 2.6)])
 def test_a_time_limit_is_not_the_end_of_the_world(name, ending, value):
     """One state and a reward of 1. With termination, returns run from 4.1 down to 1."""
-    own = "--no-normalise-returns --gae-lambda 1"
+    own = "--no-normalise-returns --gae-lambda 1 --num-steps 12"  # two whole episodes
     if name == "sac":
         own = "--alpha 1e-6 --no-autotune --n-step 5 --tau 0.1 --updates-per-step 0.25"
     elif name == "dppo":
@@ -62,7 +62,7 @@ def test_a_short_run_on_envpool_learns(name, flags, least):
 )
 def test_less_common_spaces_train_and_every_action_is_inside(name, observations, actions, best):
     task = f"--env-id tiny_envs:Spaces-v0 {kwargs(observations=observations, actions=actions)}"
-    folder = train(name, f"{task} --learning-rate 0.03 --total-timesteps 2000")
+    folder = train(name, f"{task} --gamma 0 --learning-rate 0.02 --total-timesteps 4000")
     assert read(folder / "result.json")["eval_return_mean"] == pytest.approx(best, rel=0.05)
 
 

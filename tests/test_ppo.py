@@ -56,7 +56,7 @@ def test_each_epoch_holds_every_step_once():
     settings = ppo.Settings(num_minibatches=4, update_epochs=3)
     epochs = np.reshape(ppo.deal_minibatches(settings, 64, jax.random.PRNGKey(0)), (3, 64))
     assert (np.sort(epochs) == np.arange(64)).all()
-    assert len({frozenset(epoch[:16]) for epoch in epochs}) == 3
+    assert len({frozenset(epoch[:16].tolist()) for epoch in epochs}) == 3
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,10 @@ def test_inversion_agrees_with_numpy():
 
 def test_the_lidar_agrees_with_marching_along_each_ray():
     heights = task.make_terrains(1, np.random.default_rng(0))[0]
-    x, ground_x = np.linspace(5, 80, 30, dtype="float32"), task.GROUND_STEP * np.arange(len(heights))
+    x, ground_x = (
+        np.linspace(5, 80, 30, dtype="float32"),
+        task.GROUND_STEP * np.arange(len(heights)),
+    )
     y = (np.interp(x, ground_x, heights) + 2).astype("float32")
     lidar = jax.jit(task.Ground.lidar)(task.Ground(heights, np.zeros(30, int)), x, y)
     shares, angles = np.linspace(0, 1, 2001)[:, None, None], task.LIDAR_ANGLES[:, None]
