@@ -111,6 +111,8 @@ class Settings:
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the critic's loss"""
+    action_penalty: NonNegative = 0.0
+    """weight of the squared mean action, which stops it drifting far past the bounds"""
     max_grad_norm: Positive = 0.5
     """longer gradients are scaled down to this norm"""
     hidden_sizes: tuple[Count, ...] = (64, 64)
@@ -125,8 +127,14 @@ class Settings:
     """divide training rewards by the running deviation of the discounted return"""
     reward_clip: Positive | None = None
     """clip training rewards to plus or minus this; logged returns are never clipped"""
+    final_reward_clip: Positive | None = None
+    """move that clip geometrically to this as the budget is spent"""
 
     def check(self) -> None:
+        require(
+            self.reward_clip or not self.final_reward_clip,
+            "--final-reward-clip needs a --reward-clip to start from. Give both, or set it to None.",
+        )
         batch_size = self.num_envs * self.num_steps
         require(
             batch_size % self.num_minibatches == 0,
@@ -177,15 +185,36 @@ PRESETS: dict[str, dict[str, Any]] = {
         normalise_returns=False,
         reward_clip=1.0,
     ),
+    # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=3_000_000,
+        total_timesteps=2_400_000,
         num_envs=64,
         num_steps=64,
         update_epochs=5,
         learning_rate=1e-3,
-        reward_clip=10.0,
+        gae_lambda=0.9,
+        initial_log_std=-0.3,
+        action_penalty=0.01,
+        reward_clip=3.0,
+        final_reward_clip=1000.0,
         eval_episodes=100,
         eval_num_envs=50,
+    ),
+    "BipedalWalker-v3 jax": dict(
+        total_timesteps=10_000_000,
+        num_envs=128,
+        num_steps=32,
+        num_minibatches=4,
+        update_epochs=2,
+        ent_coef=0.005,
+        log_every_steps=50_000,
+    ),
+    "BipedalWalker-v3 jax gpu": dict(
+        total_timesteps=100_000_000,
+        num_envs=4096,
+        num_steps=16,
+        num_minibatches=8,
+        log_every_steps=500_000,
     ),
 }
 
@@ -392,6 +421,8 @@ def ppo_loss(
     entropy = mean(policy.entropy())
 
     loss = policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy
+    if isinstance(policy, Gaussian):
+        loss += settings.action_penalty * mean(jnp.sum(policy.mean**2, axis=-1))
     return loss, {
         "loss/policy": policy_loss,
         "loss/value": value_loss,
@@ -476,12 +507,14 @@ def collect(
 
 
 def scale_rewards(
-    settings: Settings, learner: Learner, previous: TimeStep, steps: TimeStep
+    settings: Settings, learner: Learner, previous: TimeStep, steps: TimeStep, spent: Array
 ) -> tuple[Learner, Array]:
     """The rewards to train on, and the learner with its return statistics brought up to date."""
     rewards = steps.reward
     if settings.reward_clip is not None:
-        rewards = jnp.clip(rewards, -settings.reward_clip, settings.reward_clip)
+        first, final = settings.reward_clip, settings.final_reward_clip or settings.reward_clip
+        limit = first * (final / first) ** spent
+        rewards = jnp.clip(rewards, -limit, limit)
     if not settings.normalise_returns:
         return learner, rewards
 
@@ -571,7 +604,7 @@ def iterate(
     previous = state.last
     rollout = collect(settings, env, learner.agent, state, learner.level, action_key)
     (state, level), (levels, actions, steps) = rollout
-    learner, rewards = scale_rewards(settings, learner, previous, steps)
+    learner, rewards = scale_rewards(settings, learner, previous, steps, spent)
     scaled_steps = steps._replace(reward=rewards)
     first, agent = previous.observation, learner.agent
     batch = make_batch(settings, env, agent, first, levels, actions, scaled_steps, target_key)

@@ -10,7 +10,8 @@
 
 Schulman et al., 2017 (arXiv 1707.06347), with generalised advantage estimation (arXiv 1506.02438).
 Departures from the paper: observations, rewards and advantages are normalised, gradients are
-clipped, a time limit is bootstrapped, and the learning rate can follow a KL target.
+clipped, and a time limit is bootstrapped. Options add a KL target for the learning rate, a clip on
+rewards and a penalty on large actions.
 
     python ppo.py --env-id BipedalWalker-v3
     python ppo.py --env-id HalfCheetah-v5 --time-budget 10m --run-dir runs/cheetah
@@ -96,6 +97,8 @@ class Settings:
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the critic's loss"""
+    action_penalty: NonNegative = 0.0
+    """weight of the squared mean action, which stops it drifting far past the bounds"""
     max_grad_norm: Positive = 0.5
     """longer gradients are scaled down to this norm"""
     hidden_sizes: tuple[Count, ...] = (64, 64)
@@ -110,8 +113,14 @@ class Settings:
     """divide training rewards by the running deviation of the discounted return"""
     reward_clip: Positive | None = None
     """clip training rewards to plus or minus this; logged returns are never clipped"""
+    final_reward_clip: Positive | None = None
+    """move that clip geometrically to this as the budget is spent"""
 
     def check(self) -> None:
+        require(
+            self.reward_clip or not self.final_reward_clip,
+            "--final-reward-clip needs a --reward-clip to start from. Give both, or set it to None.",
+        )
         batch_size = self.num_envs * self.num_steps
         require(
             batch_size % self.num_minibatches == 0,
@@ -141,15 +150,36 @@ PRESETS: dict[str, dict[str, Any]] = {
         normalise_returns=False,
         reward_clip=1.0,
     ),
+    # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=3_000_000,
+        total_timesteps=2_400_000,
         num_envs=64,
         num_steps=64,
         update_epochs=5,
         learning_rate=1e-3,
-        reward_clip=10.0,
+        gae_lambda=0.9,
+        initial_log_std=-0.3,
+        action_penalty=0.01,
+        reward_clip=3.0,
+        final_reward_clip=1000.0,
         eval_episodes=100,
         eval_num_envs=50,
+    ),
+    "BipedalWalker-v3 jax": dict(
+        total_timesteps=10_000_000,
+        num_envs=128,
+        num_steps=32,
+        num_minibatches=4,
+        update_epochs=2,
+        ent_coef=0.005,
+        log_every_steps=50_000,
+    ),
+    "BipedalWalker-v3 jax gpu": dict(
+        total_timesteps=100_000_000,
+        num_envs=4096,
+        num_steps=16,
+        num_minibatches=8,
+        log_every_steps=500_000,
     ),
 }
 
@@ -310,6 +340,8 @@ def ppo_loss(
     entropy = mean(policy.entropy())
 
     loss = policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy
+    if isinstance(policy, Gaussian):
+        loss += settings.action_penalty * mean(jnp.sum(policy.mean**2, axis=-1))
     return loss, {
         "loss/policy": policy_loss,
         "loss/value": value_loss,
@@ -384,12 +416,14 @@ def collect(
 
 
 def scale_rewards(
-    settings: Settings, learner: Learner, previous: TimeStep, steps: TimeStep
+    settings: Settings, learner: Learner, previous: TimeStep, steps: TimeStep, spent: Array
 ) -> tuple[Learner, Array]:
     """The rewards to train on, and the learner with its return statistics brought up to date."""
     rewards = steps.reward
     if settings.reward_clip is not None:
-        rewards = jnp.clip(rewards, -settings.reward_clip, settings.reward_clip)
+        first, final = settings.reward_clip, settings.final_reward_clip or settings.reward_clip
+        limit = first * (final / first) ** spent
+        rewards = jnp.clip(rewards, -limit, limit)
     if not settings.normalise_returns:
         return learner, rewards
 
@@ -472,7 +506,7 @@ def iterate(
     key, action_key, shuffle_key = jax.random.split(learner.key, 3)
     previous = state.last
     state, (actions, steps) = collect(settings, env, learner.agent, state, action_key)
-    learner, rewards = scale_rewards(settings, learner, previous, steps)
+    learner, rewards = scale_rewards(settings, learner, previous, steps, spent)
     scaled_steps = steps._replace(reward=rewards)
     batch = make_batch(settings, env, learner.agent, previous.observation, actions, scaled_steps)
     learner, metrics = update(settings, env, learner, batch, spent, shuffle_key)

@@ -135,9 +135,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "CartpoleSwingup-v1": dict(total_timesteps=300_000),
     "CheetahRun-v1": dict(total_timesteps=2_000_000),
     "BipedalWalker-v3": dict(
-        total_timesteps=400_000,
+        total_timesteps=700_000,
+        num_steps=16,
+        batch_size=128,
+        hidden_sizes=(64, 64),
+        learning_rate=2e-3,
         gamma=0.98,
         tau=0.02,
+        alpha=0.02,
+        autotune=False,  # A learned temperature falls before the walker has found a gait.
         reward_clip=1.0,
         eval_episodes=100,
         eval_num_envs=50,

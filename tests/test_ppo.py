@@ -31,7 +31,7 @@ def test_loss_equals_numpy_on_the_valid_steps_alone():
     log_probability = scipy.stats.norm.logpdf(action, mean, np.exp(log_std)).sum(axis=1)
     advantage[~valid] = target[~valid] = 1e6
     batch = ppo.Batch(None, action, log_probability - 0.3 * shift, advantage, target, valid)
-    settings = ppo.Settings(ent_coef=0.03, vf_coef=0.7, clip_coef=0.2)
+    settings = ppo.Settings(ent_coef=0.03, vf_coef=0.7, action_penalty=0.1)
 
     loss, parts = ppo.ppo_loss(settings, ppo.Gaussian(mean, log_std), value, batch)
 
@@ -39,7 +39,9 @@ def test_loss_equals_numpy_on_the_valid_steps_alone():
     objective = np.minimum(ratio * standard, ratio.clip(0.8, 1.2) * standard).mean()
     squared_error = np.mean((value - target)[valid] ** 2)
     entropy = scipy.stats.norm.entropy(scale=np.exp(log_std)).sum()
-    assert loss == pytest.approx(-objective + 0.35 * squared_error - 0.03 * entropy, abs=1e-4)
+    penalty = 0.1 * np.mean(np.linalg.norm(mean[valid], axis=1) ** 2)
+    expected = -objective + 0.35 * squared_error - 0.03 * entropy + penalty
+    assert loss == pytest.approx(expected, abs=1e-4)
     assert parts["loss/clip_fraction"] == pytest.approx(np.mean(abs(ratio - 1) > 0.2))
 
 
@@ -78,13 +80,15 @@ def test_rewards_are_divided_by_the_deviation_of_discounted_returns():
     steps = random_steps(np.random.default_rng(2))
     agent = ppo.Agent(None, None, ppo.Moments.empty(()))
     learner = ppo.Learner(agent, None, None, np.zeros(3, "float32"), None)
-    settings, previous = ppo.Settings(gamma=0.9, reward_clip=1.0), steps._replace(valid=False)
+    settings = ppo.Settings(gamma=0.9, reward_clip=0.5, final_reward_clip=8.0)  # 1 at a quarter
     returns, total = [], np.zeros(3)
     for reward, valid, done in zip(steps.reward.clip(-1, 1), steps.valid, steps.done, strict=True):
         total = 0.9 * total + reward
         returns += list(total[valid])
         total[done] = 0
-    _, rewards = ppo.scale_rewards(settings, learner, previous, steps)
+    _, rewards = ppo.scale_rewards(
+        settings, learner, steps._replace(valid=False), steps, spent=0.25
+    )
     np.testing.assert_allclose(rewards, steps.reward.clip(-1, 1) / np.std(returns), rtol=1e-4)
 
 

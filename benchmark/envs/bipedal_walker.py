@@ -23,6 +23,7 @@ from .rigid_bodies import (
     Motion,
     Skeleton,
     advance,
+    jolt,
     locate,
     mass_properties,
     move,
@@ -62,6 +63,7 @@ HULL_OUTLINE = np.array([SKELETON.levers(0, corner) for corner in HULL_CORNERS])
 SHIN_POINTS = np.array(
     [[SKELETON.levers(shin, SKELETON.bodies[shin].corners[i]) for shin in SHINS] for i in range(3)]
 )
+SHIN_ARMS = SHIN_POINTS - np.array([SKELETON.levers(shin, 0) for shin in SHINS])  # from its centre
 FRICTION = (2.5 * 0.2) ** 0.5  # Box2D's blend of the ground's and a leg's
 
 # Joints are arranged as (hip or knee, leg, 1). A joint's angle is its body's less its parent's,
@@ -195,6 +197,21 @@ def potential(motion: Motion) -> Array:
     return 130 * PIXEL * x - 5 * jnp.abs(motion.position[2])
 
 
+def edges_under(x: Array, edges_before: Array) -> Array:
+    """A point stays on its piece of ground until it is clear of that piece's end."""
+    stays = jnp.abs(x - (edges_before + 0.5) * GROUND_STEP) < GROUND_STEP / 2 + TOUCHING_GAP
+    return jnp.where(stays, edges_before, point_before(x))
+
+
+def landing_spins(motion: Motion, contacts: Contacts, landed: Array) -> Array:
+    """What a landing adds to each knee's speed, for the one observation that follows it."""
+    arm_x, arm_y = turn(SHIN_ARMS, motion)
+    velocity = point_velocity((contacts.arm_x, contacts.arm_y), motion)
+    shin, arm = SKELETON.bodies[SHINS[0]], (total(arm_x), total(arm_y))
+    spins = jnp.where(landed, jolt(shin, arm, velocity, contacts, FRICTION), 0)
+    return total(spins) / jnp.maximum(total(landed.astype(int)), 1)
+
+
 def sense_contact(contact: Array, edges_before: Array, edges: Array) -> Array:
     """The task sets a leg's flag when it meets a piece of ground and clears it when it leaves one,
     even if it still stands on another. Policies come to rely on that."""
@@ -205,11 +222,12 @@ def sense_contact(contact: Array, edges_before: Array, edges: Array) -> Array:
     return (contact | any_missing(edges, edges_before)) & ~any_missing(edges_before, edges)
 
 
-def observe(motion: Motion, contact: Array, ground: Ground) -> Array:
+def observe(motion: Motion, contact: Array, jolts: Array, ground: Ground) -> Array:
     """(24, envs): the hull, then each leg, then the lidar."""
     angles = total((AXES * motion.position[:, None]).swapaxes(0, 1)) - BUILT_ANGLES
     speeds = total((AXES * motion.velocity[:, None]).swapaxes(0, 1)) / MOTOR_SPEED
-    legs = jnp.stack([angles[0], speeds[0], angles[1] + 1, speeds[1], contact], axis=1)
+    knee_speeds = speeds[1] + jolts / MOTOR_SPEED[1]
+    legs = jnp.stack([angles[0], speeds[0], angles[1] + 1, knee_speeds, contact], axis=1)
     forward, upward = point_velocity(turn(HULL_CENTRE, motion), motion)
     spin = 2 * DURATION * motion.velocity[2]
     hull = [motion.position[2], spin, VELOCITY_SCALE[0] * forward, VELOCITY_SCALE[1] * upward]
@@ -219,20 +237,18 @@ def observe(motion: Motion, contact: Array, ground: Ground) -> Array:
 
 def simulate(heights: np.ndarray, state: State, action: Array) -> tuple[State, Array, Array, Array]:
     """One step of many environments, which lie along the last axis of every array."""
-    ground, before = (
-        Ground(jnp.asarray(heights.ravel()), state.terrain * heights.shape[1]),
-        state.motion,
-    )
-    action = jnp.clip(action, -1, 1)
+    ground = Ground(jnp.asarray(heights.ravel()), state.terrain * heights.shape[1])
+    before, action = state.motion, jnp.clip(action, -1, 1)
     by_joint = action.reshape(2, 2, -1).swapaxes(0, 1)
     speeds, torques = jnp.sign(by_joint) * MOTOR_SPEED, MOTOR_TORQUE * jnp.abs(by_joint)
     joints = Joints(AXES, LOWER_LIMIT, UPPER_LIMIT, speeds, torques)
     arms = turn(SHIN_POINTS, before)
     points = stored(locate(arms, before))
     contacts = stored(Contacts(*arms, *ground.clearance(*points)))
-    motion, position, touched = advance(SKELETON, before, joints, contacts, FRICTION, DURATION)
+    motion, position, landed = advance(SKELETON, before, joints, contacts, FRICTION, DURATION)
+    jolts = stored(landing_spins(motion, contacts, landed))
     position = jnp.where(state.time == 0, untangle(position, by_joint[1]), position)
-    motion, touched = stored((move(SKELETON, motion, position), touched))
+    motion, landed = stored((move(SKELETON, motion, position), landed))
 
     x, _ = locate(turn(HULL_ORIGIN, motion), motion)
     hull_gaps, _, _ = ground.clearance(*stored(locate(turn(HULL_OUTLINE, motion), motion)))
@@ -240,11 +256,11 @@ def simulate(heights: np.ndarray, state: State, action: Array) -> tuple[State, A
     effort = 0.00035 * MOTOR_TORQUE * total(jnp.abs(action))
     reward = jnp.where(fell, -100, potential(motion) - potential(before) - effort)
     landing_x, _ = locate(turn(SHIN_POINTS, motion), motion)
-    touching_x = jnp.where(contacts.gap < TOUCHING_GAP, points[0], landing_x)
-    edges = stored(jnp.where(touched, point_before(touching_x), -1))
+    edges = edges_under(jnp.where(landed, landing_x, points[0]), state.touched_edges)
+    edges = stored(jnp.where(landed | (contacts.gap < TOUCHING_GAP), edges, -1))
     contact = stored(sense_contact(state.ground_contact, state.touched_edges, edges))
     state = State(motion, edges, contact, state.terrain, state.time + 1)
-    return state, observe(motion, contact, ground), reward, fell | (x > FINISH_LINE)
+    return state, observe(motion, contact, jolts, ground), reward, fell | (x > FINISH_LINE)
 
 
 class BipedalWalker:

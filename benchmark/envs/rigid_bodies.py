@@ -126,7 +126,7 @@ def locate(arms: tuple[Array, Array], motion: Motion) -> tuple[Array, Array]:
 
 
 def point_velocity(arms: tuple[Array, Array], motion: Motion) -> tuple[Array, Array]:
-    spin = motion.velocity[2:]
+    spin = jnp.expand_dims(motion.velocity[2:], tuple(range(1, arms[0].ndim - 1)))
     return motion.velocity[0] - total(spin * arms[1]), motion.velocity[1] + total(spin * arms[0])
 
 
@@ -216,7 +216,7 @@ def advance(
     friction: float,
     duration: float,
 ) -> tuple[Motion, Array, Array]:
-    """The motion with its new velocity, the position to `move` to, and which points touched."""
+    """The motion with its new velocity, the position to `move` to, and which points landed."""
     inverse = invert(angular_mass(skeleton, motion, motion))
     fall = np.array([[0], [-GRAVITY * duration]], np.float32)
     spin = total(inverse * motion.momentum[:, None])
@@ -260,7 +260,32 @@ def advance(
     displacement, _ = solve(joint_rows + normal_rows, rules, displacement, none, POSITION_SWEEPS)
 
     solved = motion._replace(velocity=velocity, impulses=jnp.stack(impulses))
-    return solved, motion.position + displacement, touching | (landing < IMPACT_GAP)
+    return solved, motion.position + displacement, ~touching & (landing < IMPACT_GAP)
+
+
+def jolt(
+    body: Body,
+    arm: tuple[Array, Array],
+    velocity: tuple[Array, Array],
+    contacts: Contacts,
+    friction: float,
+) -> Array:
+    """The change in a body's spin if it hit the ground alone, at a point `arm` from its centre.
+
+    Box2D resolves a landing in mid-step like this, without the joints, which catch up a step later.
+    """
+    mass, _, inertia = mass_properties(body)
+    x, y = contacts.normal_x, contacts.normal_y
+    normal_arm, tangent_arm = arm[0] * y - arm[1] * x, -arm[0] * x - arm[1] * y
+    sinking, sliding = -velocity[0] * x - velocity[1] * y, velocity[0] * y - velocity[1] * x
+    normal, tangent = (1 / mass + length**2 / inertia for length in (normal_arm, tangent_arm))
+    mixed = normal_arm * tangent_arm / inertia
+
+    # The impulse that would stop the point dead, with no more tangent part than friction allows.
+    pressing, rubbing = tangent * sinking + mixed * sliding, -mixed * sinking - normal * sliding
+    grip = jnp.clip(rubbing / jnp.maximum(pressing, 1e-6), -friction, friction)
+    impulse = jnp.maximum(sinking, 0) / jnp.maximum(normal + grip * mixed, 0.1 / mass)
+    return impulse * (normal_arm + grip * tangent_arm) / inertia
 
 
 def move(skeleton: Skeleton, motion: Motion, position: Array) -> Motion:
