@@ -119,7 +119,7 @@ class Settings:
     def check(self) -> None:
         require(
             self.reward_clip or not self.final_reward_clip,
-            "--final-reward-clip needs a --reward-clip to start from. Give both, or set it to None.",
+            "--final-reward-clip needs a --reward-clip. Give both, or set it to None.",
         )
         batch_size = self.num_envs * self.num_steps
         require(
@@ -171,7 +171,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_steps=32,
         num_minibatches=4,
         update_epochs=2,
-        ent_coef=0.005,
+        ent_coef=0.01,
         log_every_steps=50_000,
     ),
     "BipedalWalker-v3 jax gpu": dict(
@@ -835,7 +835,7 @@ def load(name: str, remedy: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        return pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"Cannot import {name} ({error}). {remedy}") from error
 

@@ -132,8 +132,28 @@ class Settings:
 # or device. Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     "Pendulum-v1": dict(total_timesteps=60_000),
-    "CartpoleSwingup-v1": dict(total_timesteps=300_000),
-    "CheetahRun-v1": dict(total_timesteps=2_000_000),
+    "CartpoleSwingup-v1": dict(
+        total_timesteps=400_000,
+        action_repeat=4,
+        num_steps=16,
+        updates_per_step=0.25,
+        batch_size=128,
+        hidden_sizes=(64, 64),
+        learning_rate=2e-3,
+        tau=0.02,
+        alpha=1.0,  # A cold start can settle for a slow swing.
+    ),
+    "CheetahRun-v1": dict(
+        total_timesteps=800_000,
+        action_repeat=4,
+        num_steps=16,
+        updates_per_step=0.25,
+        batch_size=128,
+        learning_rate=2e-3,
+        gamma=0.97,
+        n_step=1,
+        tau=0.02,
+    ),
     "BipedalWalker-v3": dict(
         total_timesteps=700_000,
         num_steps=16,
@@ -842,7 +862,7 @@ def load(name: str, remedy: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        return pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"Cannot import {name} ({error}). {remedy}") from error
 
