@@ -152,7 +152,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=2_400_000,
+        total_timesteps=2_100_000,
         num_envs=64,
         num_steps=64,
         update_epochs=5,
@@ -166,12 +166,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_num_envs=50,
     ),
     "BipedalWalker-v3 jax": dict(
-        total_timesteps=10_000_000,
+        total_timesteps=8_000_000,
         num_envs=128,
         num_steps=32,
         num_minibatches=4,
         update_epochs=2,
-        ent_coef=0.01,
+        ent_coef=0.01,  # A noisy policy learns a gait that holds up on Box2D too.
         log_every_steps=50_000,
     ),
     "BipedalWalker-v3 jax gpu": dict(

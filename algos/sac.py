@@ -133,13 +133,15 @@ class Settings:
 PRESETS: dict[str, dict[str, Any]] = {
     "Pendulum-v1": dict(total_timesteps=60_000),
     "CartpoleSwingup-v1": dict(
-        total_timesteps=400_000,
+        total_timesteps=200_000,
         action_repeat=4,
         num_steps=16,
         updates_per_step=0.25,
         batch_size=128,
         hidden_sizes=(64, 64),
         learning_rate=2e-3,
+        gamma=0.97,
+        n_step=2,
         tau=0.02,
         alpha=1.0,  # A cold start can settle for a slow swing.
     ),

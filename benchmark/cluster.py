@@ -25,6 +25,7 @@ from .run_folder import write_atomically
 
 ATTEMPTS = 4
 SECONDS_BETWEEN_FETCHES = 2.0
+SECONDS_BEFORE_RETRY = 10.0  # Until Ray knows that a node is gone, it sends work there.
 
 Files = dict[str, bytes | None]  # by path from the run folder's parent; None once removed
 
@@ -107,6 +108,7 @@ class RemoteProcess:
 
     def submit(self) -> None:
         self.attempts, self.started, self.next_fetch = self.attempts + 1, False, 0.0
+        self.retry_at: float | None = None
         actor: Any = ray.remote(Worker)
         self.worker = actor.options(num_cpus=self.cores, num_gpus=self.gpus).remote()
         script, files = self.job.script.read_bytes(), Mirror(self.job).changes()
@@ -116,6 +118,12 @@ class RemoteProcess:
         self.stopping = True
 
     def poll(self) -> str | None:
+        if self.retry_at is not None:
+            if self.stopping:
+                return "its worker was lost"
+            if time.monotonic() >= self.retry_at:
+                self.submit()
+            return None
         try:
             ending = self.fetch()
         except ray.exceptions.RayError as error:
@@ -124,10 +132,8 @@ class RemoteProcess:
             self.job.log.parent.mkdir(parents=True, exist_ok=True)
             with self.job.log.open("a") as log:
                 print(f"The worker was lost on attempt {self.attempts}: {reason}", file=log)
-            if self.stopping or self.attempts == ATTEMPTS:
-                return "its worker was lost"
-            self.submit()
-            return None
+            self.retry_at = time.monotonic() + SECONDS_BEFORE_RETRY
+            return "its worker was lost" if self.attempts == ATTEMPTS else None
         if ending is not None:
             ray.kill(self.worker)
         return ending

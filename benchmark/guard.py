@@ -7,6 +7,7 @@ asked to save and stop, and then its whole process group is killed.
 """
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -14,6 +15,13 @@ import sys
 import threading
 
 SECONDS_TO_SAVE = 20
+PR_SET_PDEATHSIG = 1
+
+
+def die_with_the_guard() -> None:
+    """The guard itself can be killed, as it is when Ray clears up after a lost worker."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def stop_when_abandoned(run: subprocess.Popen, abandoned: threading.Event) -> None:
@@ -28,7 +36,8 @@ def stop_when_abandoned(run: subprocess.Popen, abandoned: threading.Event) -> No
 def main(cores: str, *command: str) -> int:
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, map(int, cores.split(",")))
-    run, abandoned = subprocess.Popen(command, stdin=subprocess.DEVNULL), threading.Event()
+    run = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_the_guard)
+    abandoned = threading.Event()
     watcher = threading.Thread(target=stop_when_abandoned, args=(run, abandoned), daemon=True)
     watcher.start()
     status = run.wait()
