@@ -157,7 +157,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         tau=0.02,
     ),
     "BipedalWalker-v3": dict(
-        total_timesteps=700_000,
+        total_timesteps=650_000,
         num_steps=16,
         batch_size=128,
         hidden_sizes=(64, 64),

@@ -90,9 +90,8 @@ def make_jax_env(env_id: str, options: Settings) -> tuple[Any, Any]:
     accepted = inspect.signature(env_class).parameters
     env = env_class(**{key: value for key, value in options.items() if key in accepted})
     changes = {key: value for key, value in options.items() if key not in accepted}
-    return env, dataclasses.replace(
-        env.default_params, **changes
-    ) if changes else env.default_params
+    params = dataclasses.replace(env.default_params, **changes) if changes else env.default_params
+    return env, params
 
 
 def jax_stepper(settings: Settings) -> Callable[[], None]:

@@ -181,11 +181,8 @@ def measure_throughput(
     require(not (out / "throughput.json").exists(), f"{out} holds results. Give another --out.")
     out.mkdir(parents=True, exist_ok=True)
 
-    env_id, backend, processor = (
-        experiments[0].env_id,
-        settings[0]["env_backend"],
-        describe_processor(),
-    )
+    env_id, backend = experiments[0].env_id, settings[0]["env_backend"]
+    processor = describe_processor()
     about = dict(env_id=env_id, env_backend=backend, processor=processor, duration=seconds)
     rows: Rows = []
     for start in range(0, len(sized), len(experiments)):

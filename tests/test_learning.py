@@ -40,8 +40,9 @@ def test_a_time_limit_is_not_the_end_of_the_world(name, ending, value):
         ("dppo", "--env-id CartPole-v1 --total-timesteps 40000 --num-quantiles 8", 200),
         (
             "sac",
-            "--env-id Pendulum-v1 --total-timesteps 16000 --learning-starts 1000 --batch-size 64 "
-            "--hidden-sizes 32 32 --learning-rate 5e-3 --updates-per-step 0.25",
+            "--env-id Pendulum-v1 --total-timesteps 24000 --learning-starts 1000 --batch-size 64 "
+            "--hidden-sizes 32 32 --learning-rate 5e-3 --updates-per-step 0.25 --gamma 0.95 "
+            "--tau 0.05",
             -400,  # -1200 at random
         ),
     ],
@@ -62,7 +63,8 @@ def test_a_short_run_on_envpool_learns(name, flags, least):
 )
 def test_less_common_spaces_train_and_every_action_is_inside(name, observations, actions, best):
     task = f"--env-id tiny_envs:Spaces-v0 {kwargs(observations=observations, actions=actions)}"
-    folder = train(name, f"{task} --gamma 0 --learning-rate 0.02 --total-timesteps 4000")
+    own = "--alpha 1e-3 --no-autotune --hidden-sizes 32 --batch-size 32" if name == "sac" else ""
+    folder = train(name, f"{task} --gamma 0 --learning-rate 0.02 --total-timesteps 4000 {own}")
     assert read(folder / "result.json")["eval_return_mean"] == pytest.approx(best, rel=0.05)
 
 

@@ -70,10 +70,8 @@ def generate(folder: Path, count: int) -> None:
         count = max(count, indexed)
         missing = [(folder, n) for n in range(count) if not scenario_path(folder, n).exists()]
         if missing:
-            workers, spawn = (
-                min(len(usable_cores()), len(missing)),
-                multiprocessing.get_context("spawn"),
-            )
+            workers = min(len(usable_cores()), len(missing))
+            spawn = multiprocessing.get_context("spawn")
             with spawn.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
                 done = pool.imap_unordered(record_scenario, missing)
                 list(tqdm(done, "Generating scenarios", count, initial=count - len(missing)))

@@ -23,7 +23,6 @@ def write_report(folders: list[Path], out: Path, targets: dict[str, float]) -> N
     summaries = [summarise(group, (defaults | targets).get(group.env_id)) for group in groups]
     table, by_run = readable_rows(summaries), run_rows(groups)
     unfinished = [row for row in by_run if row["status"] != "finished"]
-    Console().print(to_terminal(table), crop=False)
 
     out.mkdir(parents=True, exist_ok=True)
     pictures = draw_all(groups, out)
@@ -34,4 +33,5 @@ def write_report(folders: list[Path], out: Path, targets: dict[str, float]) -> N
         "index.html": make_page(table, pictures, unfinished),
     }.items():
         (out / name).write_text(text, encoding="utf-8")
+    Console().print(to_terminal(table), crop=False)
     print(f"{len(runs)} runs, {len(unfinished)} of them unfinished. Open {out / 'index.html'}")
