@@ -45,6 +45,11 @@ def test_a_curve_stops_where_fewer_than_half_of_the_seeds_go_on():
     np.testing.assert_allclose(curve.centre, 2 * x)
 
 
+def test_seeds_that_end_a_moment_apart_are_all_in_the_last_point():
+    curves = [(np.array([0, end]), np.full(2, y)) for end, y in [(99, 0), (100, 30), (101, 30)]]
+    assert estimate_curve(curves)[1].centre[-1] == 20
+
+
 def test_the_table_holds_the_figures_of_an_unfinished_grid():
     for seed, (final, slope) in enumerate([(0, 1), (10, 10), (20, 25), (1000, 50), (None, 50)]):
         store(str(seed), final, slope=slope)

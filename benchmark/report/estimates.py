@@ -34,6 +34,8 @@ def estimate_curve(
     half = (len(curves) - 1) // 2
     first = sorted(x[0] for x, _ in curves)[half]
     last = sorted((x[-1] for x, _ in curves), reverse=True)[half]
+    # Seeds under one budget end a little apart. Dropping them one by one would bend the last point.
+    last = min(x[-1] for x, _ in curves if x[-1] >= 0.95 * last)
     grid = np.linspace(first, max(first, last), points)
     values = np.stack([np.interp(grid, x, y, np.nan, np.nan) for x, y in curves], axis=-1)
     covered, result = ~np.isnan(values), np.full((3, points), np.nan)
