@@ -280,15 +280,25 @@ class Perceptron(nn.Module):
         return nn.Dense(self.outputs, kernel_init=scaled(self.output_gain))(features)
 
 
+def convolve(images: Array, kernel: Array, strides: Sequence[int], *_: Any, **__: Any) -> Array:
+    """An unpadded convolution as one matrix product. Inside a loop, XLA's own crawls on a CPU."""
+    size, stride = len(kernel), strides[0]
+    height, width = (length - size + 1 for length in images.shape[1:3])
+    rows = jnp.stack([images[:, y : y + height : stride] for y in range(size)], axis=3)
+    patches = jnp.stack([rows[:, :, x : x + width : stride] for x in range(size)], axis=4)
+    return jnp.tensordot(patches, kernel, axes=3)
+
+
 class ImageEncoder(nn.Module):
     """The network of Mnih et al., 2015. (batch, height, width, channels) uint8 -> (batch, 512)."""
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         features = images / 255.0
+        method = convolve if jax.default_backend() == "cpu" else None
+        layer = partial(nn.Conv, kernel_init=scaled(2**0.5), conv_general_dilated=method)
         for channels, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-            layer = nn.Conv(channels, (size, size), stride, "VALID", kernel_init=scaled(2**0.5))
-            features = nn.relu(layer(features))
+            features = nn.relu(layer(channels, (size, size), stride, "VALID")(features))
         features = features.reshape(len(images), -1)
         return nn.relu(nn.Dense(512, kernel_init=scaled(2**0.5))(features))
 

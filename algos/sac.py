@@ -146,7 +146,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         alpha=1.0,  # A cold start can settle for a slow swing.
     ),
     "CheetahRun-v1": dict(
-        total_timesteps=600_000,
+        total_timesteps=900_000,
         action_repeat=4,
         num_steps=16,
         updates_per_step=0.25,

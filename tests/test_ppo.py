@@ -54,6 +54,15 @@ def test_categorical_matches_scipy_and_samples_in_proportion():
     np.testing.assert_allclose(np.bincount(samples[:, 0]) / 20_000, probabilities[0], atol=0.01)
 
 
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1)])
+def test_the_convolution_equals_xla_s(size, stride):
+    random = np.random.default_rng(3)
+    images, kernel = random.normal(size=(2, 21, 18, 3)), random.normal(size=(size, size, 3, 5))
+    layout, strides = ("NHWC", "HWIO", "NHWC"), (stride, stride)
+    expected = jax.lax.conv_general_dilated(images, kernel, strides, "VALID", None, None, layout)
+    np.testing.assert_allclose(ppo.convolve(images, kernel, strides), expected, atol=1e-4)
+
+
 def test_each_epoch_holds_every_step_once():
     settings = ppo.Settings(num_minibatches=4, update_epochs=3)
     epochs = np.reshape(ppo.deal_minibatches(settings, 64, jax.random.PRNGKey(0)), (3, 64))
