@@ -63,7 +63,9 @@ def test_a_short_run_on_envpool_learns(name, flags, least):
 )
 def test_less_common_spaces_train_and_every_action_is_inside(name, observations, actions, best):
     task = f"--env-id tiny_envs:Spaces-v0 {kwargs(observations=observations, actions=actions)}"
-    own = "--alpha 1e-3 --no-autotune --hidden-sizes 32 --batch-size 32" if name == "sac" else ""
+    own = "--num-steps 32 --ent-coef 0.1"  # or the policy can settle on the second best
+    if name == "sac":
+        own = "--alpha 1e-3 --no-autotune --hidden-sizes 32 --batch-size 32"
     folder = train(name, f"{task} --gamma 0 --learning-rate 0.02 --total-timesteps 4000 {own}")
     assert read(folder / "result.json")["eval_return_mean"] == pytest.approx(best, rel=0.05)
 

@@ -77,6 +77,8 @@ class Spaces(gymnasium.Env):
         self.observation_space, self.action_space = SPACES[observations], SPACES[actions]
 
     def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
         self.time = 0
         return self.observation_space.sample(), {}
 
