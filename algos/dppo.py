@@ -61,6 +61,7 @@ import tyro
 from gymnasium import spaces
 from jax import Array
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
@@ -939,6 +940,21 @@ def to_32_bits(tree: Any) -> Any:
     )
 
 
+def call_host(function: Callable, like: Any, argument: Array) -> Any:
+    """Call Python from compiled code, for a result that is shaped `like` this one, in 32 bits."""
+    like = to_32_bits(like)
+    if jax.default_backend() != "cpu":
+        return io_callback(lambda argument: to_32_bits(function(argument)), like, argument)
+
+    # A CPU can lend its buffers to Python. io_callback's transfers would outlast many simulators.
+    def fill(_: Any, buffers: Any, argument: Any) -> None:
+        values = jax.tree.leaves(function(np.asarray(argument)))
+        for buffer, value in zip(jax.tree.leaves(buffers), values, strict=True):
+            np.asarray(buffer)[...] = value
+
+    return buffer_callback(fill, like, has_side_effect=True)(argument)
+
+
 def load(name: str, remedy: str) -> Any:
     """Import a module, or module:attribute, at the moment that it is needed."""
     if os.getcwd() not in sys.path:
@@ -1049,7 +1065,7 @@ class EnvpoolSource:
 
 
 class GymnasiumSource:
-    """A Gymnasium vector environment, called back from compiled code. The state is only a token."""
+    """A Gymnasium vector environment, called back from compiled code. It keeps its own state."""
 
     def __init__(self, flags: Flags, keys: list[str], seed: int, pictures: bool) -> None:
         options: Any = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
@@ -1072,13 +1088,13 @@ class GymnasiumSource:
 
     def reset(self) -> tuple[Any, Any]:
         observation, zeros = self.envs.reset(seed=self.seed)[0], np.zeros(self.envs.num_envs)
-        self.last = to_32_bits(make_outcome((observation, zeros, zeros, zeros, {}), self.keys))
-        return np.int32(0), self.last.observation
+        self.last = make_outcome((observation, zeros, zeros, zeros, {}), self.keys)
+        return None, to_32_bits(observation)
 
-    def step(self, token: Array, action: Array, active: None) -> tuple[Array, Outcome]:
-        return io_callback(self.step_on_host, (np.int32(0), self.last), token, action)
+    def step(self, _: None, action: Array, active: None) -> tuple[None, Outcome]:
+        return None, call_host(self.step_on_host, self.last, action)
 
-    def step_on_host(self, token: Array, action: Array) -> tuple[Array, Outcome]:
+    def step_on_host(self, action: Array) -> Outcome:
         """Compiled code cannot be left midway: after a fault it is fed the last outcome."""
         if self.error is None and not (self.skip_when_stopping and STOP_SIGNALS):
             try:
@@ -1087,10 +1103,10 @@ class GymnasiumSource:
                 info = {
                     key: np.where(info.get(f"_{key}", True), info[key], np.nan) for key in given
                 }
-                self.last = to_32_bits(make_outcome((*result, info), self.keys))
+                self.last = make_outcome((*result, info), self.keys)
             except Exception as error:
                 self.error = error
-        return token, self.last
+        return self.last
 
     def render(self) -> np.ndarray:
         return self.envs.render()[0]

@@ -1,6 +1,7 @@
 """The runtime's one convention, on each of its three sources."""
 
 import envpool
+import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -60,6 +61,22 @@ def test_envpool_under_xla_equals_its_python_interface(env_id, repeat, limit):
             np.testing.assert_allclose(steps.observation[now, index], expected, atol=1e-3)
             assert steps.reward[now, index] == pytest.approx(total, abs=1e-4)
             assert (steps.valid[now, index], steps.done[now, index]) == (not resetting, done)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Blackjack-v1"])
+def test_gymnasium_under_xla_equals_its_python_interface(env_id, device, monkeypatch):
+    """The callback that a GPU needs runs on a CPU too. Blackjack observes a tuple of int64."""
+    monkeypatch.setattr(jax, "default_backend", lambda: device)
+    env, plain = make(env_id, "gymnasium", seed=5), gymnasium.make_vec(env_id, 2)
+    actions = np.random.default_rng(0).integers(0, 2, (20, 2, 1))
+    steps = play(env, actions)
+    plain.reset(seed=5)
+    for now, action in enumerate(actions):
+        observation, reward, terminated, *_ = plain.step(np.asarray(env.decode(action)))
+        np.testing.assert_allclose(steps.observation[now], jax.vmap(env.encode)(observation))
+        np.testing.assert_allclose(steps.reward[now], reward, rtol=1e-6)
+        assert steps.terminated[now].tolist() == terminated.tolist()
 
 
 def test_atari_keeps_bytes_and_reports_whole_games_unclipped():
