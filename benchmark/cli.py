@@ -92,8 +92,9 @@ def report(options: argparse.Namespace, _: list[str]) -> int:
 
 def add_throughput_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--algorithms", nargs="+", default=["ppo", "dppo", "sac"], metavar="NAME")
-    add("--env-id", default="BipedalWalker-v3", metavar="ID")
+    add("--suite", help="time a suite's algorithms with its settings; flags override it")
+    add("--algorithms", nargs="+", metavar="NAME", help="by default ppo, dppo and sac")
+    add("--env-id", metavar="ID", help="by default BipedalWalker-v3")
     add("--num-envs", nargs="+", type=count, metavar="N", help="by default, to suit the backend")
     add("--repeats", type=count, default=3, metavar="N", help="to take the median of (3)")
     add("--duration", type=duration, default="5s", metavar="TIME", help="of one measurement (5s)")
@@ -103,10 +104,22 @@ def add_throughput_flags(parser: argparse.ArgumentParser) -> None:
 def throughput(options: argparse.Namespace, other_flags: list[str]) -> int:
     from .throughput import measure_throughput
 
-    axes: dict[str, list | None] = dict(algorithms=options.algorithms, env_ids=[options.env_id])
-    plan = make_plan(None, axes, from_arguments(other_flags))
-    sizes, out = options.num_envs, options.out
-    return measure_throughput(plan.experiments, sizes, options.repeats, options.duration, out)
+    overrides = from_arguments(other_flags)
+    timed = {"time_budget", "total_timesteps"} & overrides.keys()
+    require(not timed, "Throughput takes no budget. --duration sets the length of a measurement.")
+    algorithms, env_id = options.algorithms, options.env_id
+    if not options.suite:
+        algorithms, env_id = algorithms or ["ppo", "dppo", "sac"], env_id or "BipedalWalker-v3"
+    axes = dict(algorithms=algorithms, env_ids=env_id and [env_id])
+    plan = make_plan(options.suite, axes, overrides)
+    return measure_throughput(
+        plan.experiments,
+        options.num_envs,
+        options.repeats,
+        options.duration,
+        options.out,
+        plan.prepare,
+    )
 
 
 def add_scenarios_flags(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from rich.console import Console
 from .check_flags import resolve_settings
 from .errors import require
 from .hardware import Share, describe_processor, usable_gpus
-from .process import Job, Process
+from .process import Job, Process, call_preparation
 from .run_folder import read_json, read_metrics
 from .suite import Experiment
 from .tables import Rows, to_markdown, to_terminal
@@ -27,6 +27,7 @@ SIMULATOR_SETTINGS = (
 )
 # The run is stopped from here, and is kept from spending time on anything but training.
 TRAINING_FLAGS = dict(total_timesteps=10**15, log_every_steps=500, checkpoint_every_seconds=1e9)
+IGNORED_FLAGS = ("time_budget", "total_timesteps", "eval_every_steps")  # of a suite
 HANG_TIMEOUT = 600
 
 
@@ -34,7 +35,16 @@ class MeasurementError(Exception):
     """One size failed, for example for lack of memory. The others go on."""
 
 
-def default_sizes(backend: str) -> list[int]:
+def resolve(experiments: list[Experiment]) -> Rows:
+    return resolve_settings([[str(each.script), *each.arguments(seed=1)] for each in experiments])
+
+
+def default_sizes(experiments: list[Experiment]) -> list[int]:
+    """Those that a suite sets, or else some that suit the backend."""
+    settings = resolve(experiments)
+    if all("num_envs" in each.flags for each in experiments):
+        return [resolved["num_envs"] for resolved in settings]
+    backend = settings[0]["env_backend"]
     if backend == "jax":
         return [256, 1024, 4096, 16384, *([65536] if usable_gpus() else [])]
     return [16, 64, 256] if backend == "envpool" else [2, 8]
@@ -156,8 +166,9 @@ def plot(rows: Rows, title: str, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def resolve(experiments: list[Experiment]) -> Rows:
-    return resolve_settings([[str(each.script), *each.arguments(seed=1)] for each in experiments])
+def for_timing(experiment: Experiment, size: int) -> Experiment:
+    flags = {name: value for name, value in experiment.flags.items() if name not in IGNORED_FLAGS}
+    return dataclasses.replace(experiment, flags=TRAINING_FLAGS | flags | {"num_envs": size})
 
 
 def measure_throughput(
@@ -166,19 +177,19 @@ def measure_throughput(
     repeats: int,
     seconds: float,
     out: Path | None,
+    prepare: str | None = None,
 ) -> int:
     """Returns the exit status."""
-    timed = any({"time_budget", "total_timesteps"} & each.flags.keys() for each in experiments)
-    require(not timed, "Throughput takes no budget. --duration sets the length of a measurement.")
-    sizes = sorted(set(sizes or default_sizes(resolve(experiments[:1])[0]["env_backend"])))
-    sized = [
-        dataclasses.replace(each, flags=TRAINING_FLAGS | each.flags | {"num_envs": size})
-        for size in sizes
-        for each in experiments
-    ]
+    env_ids = sorted({each.env_id for each in experiments})
+    require(len(env_ids) == 1, f"Choose one of {', '.join(env_ids)} with --env-id.")
+    sizes = sorted(set(sizes or default_sizes(experiments)))
+    sized = [for_timing(each, size) for size in sizes for each in experiments]
     settings = resolve(sized)
     out = out or Path("runs", time.strftime("throughput-%Y%m%d-%H%M%S"))
     require(not (out / "throughput.json").exists(), f"{out} holds results. Give another --out.")
+    if prepare:
+        for resolved in settings:
+            call_preparation(prepare, resolved)
     out.mkdir(parents=True, exist_ok=True)
 
     env_id, backend = experiments[0].env_id, settings[0]["env_backend"]

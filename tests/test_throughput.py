@@ -1,5 +1,6 @@
 """The arithmetic and the files of `jitrl throughput`. No test here depends on a speed."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,3 +39,27 @@ def test_a_measurement_is_written_as_json_a_table_and_a_plot(source):
     assert row["compile_seconds"] > 0 and row["peak_memory_bytes"] > 1e8
     assert " cores of " in Path("out/throughput.md").read_text()
     assert Path("out/throughput.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_suite_gives_the_settings_but_not_the_budget(capsys, monkeypatch):
+    Path("noting.py").write_text("noted = []\nnote = noted.append\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("mine.toml").write_text(
+        """
+        algorithms = ["ppo"]
+        env_ids = ["Pendulum-v1", "CartPole-v1"]
+        total_timesteps = 1
+        prepare = "noting:note"
+        flags = {num_envs = 3, hidden_sizes = [8], eval_every_steps = 1}
+        """
+    )
+    command = "throughput --suite mine.toml --repeats 1 --duration 0.2 --out out"
+    assert jitrl(command) == jitrl(f"{command} --env-id CartPole-v1 --time-budget 1") == 2
+    errors = capsys.readouterr().err
+    assert "Choose one of CartPole-v1, Pendulum-v1" in errors and "takes no budget" in errors
+
+    assert jitrl(f"{command} --env-id CartPole-v1") == 0
+    (row,) = read("out/throughput.json")["rows"]
+    assert (row["algorithm"], row["num_envs"]) == ("ppo", 3)
+    (settings,) = sys.modules["noting"].noted
+    assert (settings["hidden_sizes"], settings["eval_every_steps"]) == ([8], 0)
