@@ -82,6 +82,7 @@ def test_the_suite_trains_reports_and_films(data, capsys):
     assert jitrl(f"run --suite driving {sets} {small}") == 0
     (folder,) = Path("runs/driving").glob("*/ppo/seed_1")
     row, keys = metrics(folder)[-1], ("success_rate", "route_completion", "curriculum_level")
+    assert "INFO:" not in folder.with_suffix(".log").read_text()
     assert row["loss/approx_kl"] > 0 and abs(row["eval/route_completion"]) < 0.5
     with np.load(next(folder.glob("checkpoints/step_*.npz"))) as checkpoint:
         assert json.loads(str(checkpoint["progress"]))["env_state"] == {"levels": [0, 0]}
