@@ -7,6 +7,7 @@ files that changed, so after a lost worker another one continues from the newest
 import contextlib
 import dataclasses
 import fcntl
+import logging
 import math
 import os
 import tempfile
@@ -175,7 +176,7 @@ class Cluster:
         require(address != "local", "--ray-address must name a cluster that is already running.")
         require(gpus <= 1, "--gpus-per-run is at most 1: a run uses one device.")
         try:
-            ray.init(address=address, log_to_driver=False, logging_level="ERROR")
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise UsageError(f"Cannot reach a Ray cluster at {address}: {error}") from error
         self.cores_for_each, self.gpus = cores, gpus

@@ -101,7 +101,7 @@ class Training(BaseCallback):
     def run(self) -> int:
         status, returns = "failed", []
         try:
-            self.model.learn(10**15, callback=self, log_interval=None)
+            self.model.learn(10**15, callback=self, log_interval=None)  # type: ignore[arg-type]
             returns = self.log(with_evaluation=True)
             status = "finished" if returns else "interrupted"
         finally:
