@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -58,3 +59,18 @@ def to_terminal(rows: Rows) -> Table:
     for line in lines:
         table.add_row(*line)
     return table
+
+
+def print_table(rows: Rows) -> None:
+    """Where the terminal is too narrow for whole words, each row is printed as a list instead."""
+    console = Console()
+    headings, *lines = cells(rows)
+    words = [" ".join(map(str, column)).split() for column in zip(headings, *lines, strict=True)]
+    if sum(max(map(len, column)) + 2 for column in words) <= console.width:
+        console.print(to_terminal(rows), crop=False)
+        return
+    width = max(map(len, headings))
+    for line in lines:
+        for heading, cell in zip(headings, line, strict=True):
+            print(f"{heading:{width}}  {cell}".rstrip())
+        print()

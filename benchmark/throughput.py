@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from rich.console import Console
 
 from .check_flags import resolve_settings
 from .errors import require
@@ -19,7 +18,7 @@ from .hardware import Share, describe_processor, usable_gpus
 from .process import Job, Process, call_preparation
 from .run_folder import read_json, read_metrics
 from .suite import Experiment
-from .tables import Rows, to_markdown, to_terminal
+from .tables import Rows, print_table, to_markdown
 
 SIMULATOR_SETTINGS = (
     *("env_id", "env_backend", "env_kwargs", "num_envs"),
@@ -209,6 +208,6 @@ def measure_throughput(
     if measured:
         plot(measured, title, out / "throughput.png")
     print(f"\n{title}")
-    Console().print(to_terminal(table))
+    print_table(table)
     print(f"The table, JSON and plot are in {out}")
     return int(len(measured) < len(rows))

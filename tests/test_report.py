@@ -82,6 +82,17 @@ def test_other_settings_and_other_simulators_are_never_pooled():
     }
 
 
+@pytest.mark.parametrize(
+    ("width", "start"), [(120, "Environment Algorithm"), (40, "Environment Task")]
+)
+def test_a_narrow_terminal_gets_a_list_with_whole_words(width, start, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(width))
+    store("a", 1, name="a_rather_long_name")
+    summary()
+    printed = " ".join(capsys.readouterr().out.split())
+    assert printed.startswith(start) and "a_rather_long_name" in printed
+
+
 def test_a_name_stays_text():
     store("a", 1, name="=1+1<script>$\\oops$|")
     assert summary()[0]["algorithm"].startswith("'=1+1")

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from rich.console import Console
-
 from ..errors import nearest, require
-from ..tables import to_csv, to_markdown, to_terminal
+from ..tables import print_table, to_csv, to_markdown
 from .figures import draw_all
 from .loading import find_runs, group_runs
 from .page import make_page
@@ -33,5 +31,5 @@ def write_report(folders: list[Path], out: Path, targets: dict[str, float]) -> N
         "index.html": make_page(table, pictures, unfinished),
     }.items():
         (out / name).write_text(text, encoding="utf-8")
-    Console().print(to_terminal(table), crop=False)
+    print_table(table)
     print(f"{len(runs)} runs, {len(unfinished)} of them unfinished. Open {out / 'index.html'}")
