@@ -59,6 +59,7 @@ import optax
 import psutil
 import tyro
 from gymnasium import spaces
+from gymnasium.vector.async_vector_env import AsyncState
 from jax import Array
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
@@ -983,6 +984,20 @@ class EnvpoolSource:
     def render(self) -> np.ndarray:
         return self.envs.render(env_ids=[0])[0]
 
+    def close(self) -> None:
+        self.envs.close()
+
+
+LOST_WORKER = (EOFError, BrokenPipeError, ConnectionResetError)  # what its pipe raises
+
+
+@contextlib.contextmanager
+def naming_lost_workers(when: str) -> Iterator[None]:
+    try:
+        yield
+    except LOST_WORKER as error:
+        raise RunError(f"An environment's worker process died {when}.") from error
+
 
 class GymnasiumSource:
     """A Gymnasium vector environment, called back from compiled code. It keeps its own state."""
@@ -1007,7 +1022,8 @@ class GymnasiumSource:
         self.skip_when_stopping = False
 
     def reset(self) -> tuple[Any, Any]:
-        observation, zeros = self.envs.reset(seed=self.seed)[0], np.zeros(self.envs.num_envs)
+        with naming_lost_workers("during a reset"):
+            observation, zeros = self.envs.reset(seed=self.seed)[0], np.zeros(self.envs.num_envs)
         self.last = make_outcome((observation, zeros, zeros, zeros, {}), self.keys)
         return None, to_32_bits(observation)
 
@@ -1030,6 +1046,19 @@ class GymnasiumSource:
 
     def render(self) -> np.ndarray:
         return self.envs.render()[0]
+
+    def close(self) -> None:
+        """After losing a worker, Gymnasium's close would raise, or wait for an answer for ever."""
+        vector = self.envs.unwrapped
+        has_workers = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
+        if not has_workers or vector._state == AsyncState.DEFAULT:  # No call is under way.
+            with contextlib.suppress(*LOST_WORKER):
+                self.envs.close()
+        if has_workers:
+            for worker in vector.processes:
+                worker.kill()
+                worker.join()
+            vector.closed = True  # or its finaliser would try again
 
 
 class JaxSource:
@@ -1069,6 +1098,9 @@ class JaxSource:
         state, held = select(ended | paused, (state, held), (next_state, observation))
         ended = jnp.where(paused, ended, outcome.game_over & ~ended)
         return (keys[0], state, held, ended), outcome
+
+    def close(self) -> None:
+        """It holds only arrays."""
 
 
 def to_gymnasium_space(space: Any) -> Any:
@@ -1207,7 +1239,7 @@ class Environment:
     def check(self, steps: TimeStep, when: str) -> None:
         """Stop at a fault in these steps, as `for_host` left them, and name its source."""
         if error := getattr(self.source, "error", None):
-            if isinstance(error, EOFError | ConnectionError):
+            if isinstance(error, LOST_WORKER):
                 raise RunError(f"An environment's worker process died {when}.")
             traceback.print_exception(error)
             raise RunError(f"The environment raised {error!r} {when}.")
@@ -1216,8 +1248,7 @@ class Environment:
                 raise RunError(f"Environment {faults[0, -1]} gave a non-finite {name} {when}.")
 
     def close(self) -> None:
-        if self.source.envs is not None and not getattr(self.source, "error", None):
-            self.source.envs.close()
+        self.source.close()
 
 
 def for_host(steps: TimeStep) -> TimeStep:
@@ -1681,7 +1712,8 @@ class Training:
     def save(self) -> None:
         self.spent()
         if hasattr(self.env.source.envs, "state_dict") and not self.env.source.error:
-            self.progress.env_state = self.env.source.envs.state_dict()
+            with naming_lost_workers("during a save"):
+                self.progress.env_state = self.env.source.envs.state_dict()
         save(self.folder, self.flags, self.learner, self.progress)
 
     def evaluate(self) -> list[float]:
@@ -1878,7 +1910,7 @@ def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        for worker in multiprocessing.active_children():  # those that a fault left behind
+        for worker in multiprocessing.active_children():  # those of a vector that failed to start
             worker.kill()
 
 

@@ -22,6 +22,7 @@ from helpers import (
     wait_until,
 )
 from jitrl.algos import ppo, sac
+from tiny_envs import Counter
 
 COUNTER = "--env-id tiny_envs:Counter-v0 --run-dir run"
 
@@ -89,6 +90,27 @@ def test_a_fault_stops_the_run_says_where_and_keeps_good_checkpoints(name, flags
     assert words in capsys.readouterr().err
     assert read("run/result.json")["status"] == "failed"
     assert all(np.isfinite(array).all() for array in arrays(checkpoints("run")[-1]).values())
+
+
+@pytest.mark.parametrize(
+    ("dies_in", "when"),
+    [("reset", "during a reset"), ("step", "between steps 0 and 16"), ("recall", "during a save")],
+)
+def test_a_lost_worker_ends_the_run_with_a_sentence_and_no_traceback(dies_in, when):
+    flags = f"{SMALL['ppo']} --env-id tiny_envs:LosingAWorker-v0 {kwargs(dies_in=dies_in)}"
+    flags += " --run-dir run --total-timesteps 16 --eval-num-envs 1"
+    with started(ppo.__file__, *shlex.split(flags)) as process:
+        output, _ = process.communicate()  # Workers share the pipe, so this waits for them too.
+    assert process.returncode == 1 and f"worker process died {when}." in output
+    assert "Traceback" not in output and "Warning" not in output
+    assert read("run/result.json")["status"] == "failed"
+
+
+def test_an_environment_that_raised_is_still_closed(monkeypatch):
+    closed_after = []
+    monkeypatch.setattr(Counter, "close", lambda env: closed_after.append(env.lifetime))
+    assert run("ppo", f"{SMALL['ppo']} {COUNTER} {kwargs(fault='raise', fault_at=5)}") == 1
+    assert 5 in closed_after
 
 
 def test_a_time_budget_ends_the_run_and_drives_the_schedule():

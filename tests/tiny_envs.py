@@ -1,6 +1,7 @@
 """Environments whose right answers can be worked out by hand."""
 
 import os
+from functools import partial
 
 import gymnasium
 import jax
@@ -107,9 +108,32 @@ class Remembering(gymnasium.vector.SyncVectorEnv):
         self.count = state["count"]
 
 
+class Doomed(Counter):
+    """Its process dies when the method named `dies_in` is called."""
+
+    def __init__(self, dies_in=None):
+        super().__init__()
+        if dies_in:
+            setattr(self, dies_in, lambda *arguments, **options: os._exit(3))
+
+    def recall(self):
+        return self.lifetime
+
+
+class LosingAWorker(gymnasium.vector.AsyncVectorEnv):
+    """Only the last worker dies, so the others have answered and are waiting."""
+
+    def __init__(self, num_envs, dies_in):
+        super().__init__([Doomed] * (num_envs - 1) + [partial(Doomed, dies_in)], context="spawn")
+
+    def state_dict(self):
+        return {"lifetimes": self.call("recall")}
+
+
 for env_class in (Counter, Uneven, Spaces):
     gymnasium.register(f"{env_class.__name__}-v0", env_class)
 gymnasium.register("Remembering-v0", vector_entry_point=Remembering)
+gymnasium.register("LosingAWorker-v0", vector_entry_point=LosingAWorker)
 
 
 class JaxCounter:
