@@ -106,6 +106,19 @@ def test_a_lost_worker_ends_the_run_with_a_sentence_and_no_traceback(dies_in, wh
     assert read("run/result.json")["status"] == "failed"
 
 
+def test_closing_after_an_idle_worker_died_ends_the_others():
+    settings = dict(env_id="tiny_envs:Counter-v0", env_backend="gymnasium", num_envs=2)
+    env = ppo.Environment(ppo.Flags(**settings, async_envs=True), seed=0)
+    lost, other = env.source.envs.unwrapped.processes
+    try:
+        lost.kill()
+        lost.join()
+        env.close()
+        assert not other.is_alive()
+    finally:
+        other.kill()
+
+
 def test_an_environment_that_raised_is_still_closed(monkeypatch):
     closed_after = []
     monkeypatch.setattr(Counter, "close", lambda env: closed_after.append(env.lifetime))
