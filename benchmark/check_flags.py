@@ -6,21 +6,21 @@ The questions go to one helper process, so that a sweep pays for JAX's import on
 import contextlib
 import io
 import json
-import os
 import runpy
 import subprocess
 import sys
 import tempfile
 import traceback
 from pathlib import Path
-from typing import Any
 
 from .errors import UsageError, require
+from .run_folder import Settings
+from .script.module import home_of
 
 SECONDS_FOR_EACH = 120
 
 
-def resolve_settings(commands: list[list[str]]) -> list[dict[str, Any]]:
+def resolve_settings(commands: list[list[str]]) -> list[Settings]:
     """Each command is a script and its arguments. The first that is refused raises."""
     with tempfile.TemporaryDirectory() as folder:
         questions, answers = Path(folder, "questions"), Path(folder, "answers")
@@ -49,7 +49,7 @@ def ask(command: list[str]) -> tuple[bool, str, str]:
     """Run a script as Python would. Returns whether it failed, and what it printed."""
     output, errors, failed = io.StringIO(), io.StringIO(), False
     sys.argv = [*command, "--print-config"]
-    sys.path.insert(0, os.path.dirname(command[0]))
+    sys.path.insert(0, str(home_of(Path(command[0]))))
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         try:
             runpy.run_path(command[0], run_name="__main__")

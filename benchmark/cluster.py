@@ -22,7 +22,7 @@ from .check_flags import resolve_settings
 from .errors import UsageError, require
 from .hardware import Share, usable_cores
 from .process import Job, Process, call_preparation
-from .run_folder import write_atomically
+from .run_folder import Settings, write_atomically
 
 ATTEMPTS = 4
 SECONDS_BETWEEN_FETCHES = 2.0
@@ -151,7 +151,7 @@ class RemoteProcess:
         return ending
 
 
-def resolve_on_worker(commands: list[list[str]], scripts: dict[str, bytes]) -> list[dict[str, Any]]:
+def resolve_on_worker(commands: list[list[str]], scripts: dict[str, bytes]) -> list[Settings]:
     with tempfile.TemporaryDirectory() as home:
         copies = {path: Path(home, str(n), Path(path).name) for n, path in enumerate(scripts)}
         for path, copy in copies.items():
@@ -193,13 +193,13 @@ class Cluster:
             runs = min(runs, int(resources.get("GPU", 0)) * math.floor(1 / self.gpus + 1e-6))
         return runs
 
-    def resolve_settings(self, commands: list[list[str]]) -> list[dict[str, Any]]:
+    def resolve_settings(self, commands: list[list[str]]) -> list[Settings]:
         """On a worker, since presets and --device depend on the hardware."""
         scripts = {command[0]: Path(command[0]).read_bytes() for command in commands}
         task = ray.remote(resolve_on_worker).options(num_gpus=self.gpus)
         return gather([task.remote(commands, scripts)])[0]
 
-    def prepare(self, name: str, settings: dict[str, Any]) -> None:
+    def prepare(self, name: str, settings: Settings) -> None:
         task = ray.remote(call_preparation)
         places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in self.nodes]
         gather([task.options(scheduling_strategy=each).remote(name, settings) for each in places])

@@ -1,6 +1,7 @@
-"""The one exception that the command turns into a sentence and exit status 2."""
+"""The one exception that the command turns into a sentence and exit status 2, and warnings."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -11,6 +12,10 @@ class UsageError(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

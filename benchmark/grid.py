@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import fcntl
-import hashlib
 import json
 import shlex
 import signal
@@ -11,15 +10,15 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from .errors import UsageError
+from .errors import UsageError, warn
 from .process import Job, wait_for_earlier_process
-from .progress import Display, Run, format_seconds
-from .run_folder import differences, is_finished, read_json, record_path, write_atomically
+from .progress import Display, PlannedRun, format_seconds, surviving_the_reader
+from .run_folder import Settings, differences, is_finished, read_json, record_path, write_atomically
+from .script.upgrade import flags_to_go_on
+from .script.versions import Version, choose_versions, keep
 from .suite import Experiment, Plan
-
-Settings = dict[str, Any]
 
 
 class Running(Protocol):
@@ -45,10 +44,6 @@ class Options:
     hang_timeout: float
 
 
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
 @contextlib.contextmanager
 def claim(out: Path) -> Iterator[None]:
     try:
@@ -68,16 +63,13 @@ def compare_with_earlier_runs(
     out: Path, experiment: Experiment, settings: Settings, cores: int
 ) -> None:
     """Refuse to add to runs that had other settings, and say what else has changed."""
-    script_hash, changes = hashlib.sha256(experiment.script.read_bytes()).hexdigest(), set()
+    changes = set()
     for path in sorted((out / experiment.folder).glob("*/config.json")):
-        config = read_json(path)
-        stored = config.get("settings", {})
+        stored = read_json(path).get("settings", {})
         if changed := differences(stored, settings):
             listing = ", ".join(f"{key} {stored[key]}, not {settings[key]}" for key in changed)
             remedy = "Give the same settings again, or another --out."
             raise UsageError(f"{path.parent} was run with {listing}. {remedy}")
-        if config.get("script_sha256", script_hash) != script_hash:
-            changes.add(f"another version of {experiment.script.name}")
         earlier_cores = read_json(record_path(path.parent)).get("cores", cores)
         if settings.get("time_budget") and earlier_cores != cores:
             changes.add(f"{earlier_cores} cores each, not {cores}")
@@ -85,7 +77,7 @@ def compare_with_earlier_runs(
         warn(f"earlier runs of {experiment.name} on {experiment.env_id} had {change}.")
 
 
-def make_runs(plan: Plan, settings: list[Settings], options: Options) -> list[Run]:
+def make_runs(plan: Plan, settings: list[Settings], options: Options) -> list[PlannedRun]:
     """Seed by seed, so that an unfinished grid already compares everything."""
     runs = []
     for seed in plan.seeds:
@@ -100,11 +92,11 @@ def make_runs(plan: Plan, settings: list[Settings], options: Options) -> list[Ru
             arguments = experiment.arguments(seed)
             job = Job(experiment.script, arguments, folder, variables, options.hang_timeout)
             status = "finished" if is_finished(folder) else "waiting"
-            runs.append(Run(experiment.name, experiment.env_id, seed, resolved, job, status))
+            runs.append(PlannedRun(experiment.name, experiment.env_id, seed, resolved, job, status))
     return runs
 
 
-def describe_plan(runs: list[Run], capacity: int) -> None:
+def describe_plan(runs: list[PlannedRun], capacity: int) -> None:
     for run in runs:
         command = shlex.join([run.job.script.name, *run.job.arguments])
         print(f"{run.status:9}{run.job.folder}\n         {command}")
@@ -121,17 +113,19 @@ def describe_plan(runs: list[Run], capacity: int) -> None:
     print(summary)
 
 
-def set_status(run: Run, status: str, cores: int, ending: str = "") -> None:
+def set_status(run: PlannedRun, status: str, cores: int, ending: str = "") -> None:
     run.status, run.ending = status, ending
     record = dict(name=run.name, env_id=run.env_id, seed=run.seed, status=status, ending=ending)
-    record |= dict(cores=cores, settings=run.settings)
+    record |= dict(cores=cores, settings=run.settings, script_sha256=run.script_sha256)
     write_atomically(record_path(run.job.folder), json.dumps(record, indent=2).encode())
 
 
 @contextlib.contextmanager
 def caught_signals() -> Iterator[list[int]]:
     caught: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
     handlers = [signal.signal(n, lambda number, _: caught.append(number)) for n in numbers]
     try:
         yield caught
@@ -140,12 +134,12 @@ def caught_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def work_through(runs: list[Run], machines: Machines) -> int | None:
+def work_through(runs: list[PlannedRun], machines: Machines) -> int | None:
     """Returns the signal that stopped the work, if one did."""
     waiting, cores = [run for run in runs if run.status == "waiting"], machines.cores_for_each
     for run in waiting:
         set_status(run, "waiting", cores)
-    active: dict[int, tuple[Run, Running]] = {}
+    active: dict[int, tuple[PlannedRun, Running]] = {}
     with caught_signals() as signals, Display(runs) as display:
         while active or (waiting and not signals):
             for slot in range(machines.capacity):
@@ -156,6 +150,8 @@ def work_through(runs: list[Run], machines: Machines) -> int | None:
                     active[slot] = run, machines.start(run.job, slot)
                     display.announce(run)
             time.sleep(0.1)
+            if display.reader_gone.is_set() and not signals:
+                signals.append(signal.SIGPIPE)
             for slot, (run, running) in list(active.items()):
                 if signals:
                     running.stop()
@@ -169,18 +165,51 @@ def work_through(runs: list[Run], machines: Machines) -> int | None:
     return signals[0] if signals else None
 
 
+def in_version(experiment: Experiment, version: Version, script: Path) -> Experiment:
+    flags = version.earlier_flags | experiment.flags
+    return dataclasses.replace(experiment, script=script, flags=flags)
+
+
+def settle(plan: Plan, machines: Machines, out: Path) -> tuple[list[Version], list[Settings]]:
+    """The version of the script, and the settings, that each experiment will run with."""
+
+    def resolve(versions: list[Version]) -> list[Settings]:
+        commands = []
+        for experiment, version in zip(plan.experiments, versions, strict=True):
+            script = kept if (kept := version.path_in(out)).exists() else experiment.script
+            arguments = in_version(experiment, version, script).arguments(plan.seeds[0])
+            commands.append([str(script), *arguments])
+        return machines.resolve_settings(commands)
+
+    versions = choose_versions(out, plan.experiments)
+    settings = resolve(versions)
+    upgraded = [
+        dataclasses.replace(version, earlier_flags=flags)
+        if (flags := flags_to_go_on(out, experiment, resolved))
+        else version
+        for experiment, version, resolved in zip(plan.experiments, versions, settings, strict=True)
+    ]
+    return upgraded, settings if upgraded == versions else resolve(upgraded)
+
+
 def run_grid(plan: Plan, machines: Machines, options: Options) -> int:
     """Returns the exit status."""
-    commands = [[str(each.script), *each.arguments(plan.seeds[0])] for each in plan.experiments]
-    settings = machines.resolve_settings(commands)
-    with contextlib.nullcontext() if options.dry_run else claim(options.out):
+    out = options.out
+    versions, settings = settle(plan, machines, out)
+    with contextlib.nullcontext() if options.dry_run else claim(out):
         for experiment, resolved in zip(plan.experiments, settings, strict=True):
-            compare_with_earlier_runs(options.out, experiment, resolved, machines.cores_for_each)
-        runs = make_runs(plan, settings, options)
+            compare_with_earlier_runs(out, experiment, resolved, machines.cores_for_each)
+        pairs = list(zip(plan.experiments, versions, strict=True))
+        experiments = [in_version(each, version, version.path_in(out)) for each, version in pairs]
+        runs = make_runs(dataclasses.replace(plan, experiments=experiments), settings, options)
         if options.dry_run:
             describe_plan(runs, machines.capacity)
             return 0
+        for experiment, version in pairs:
+            keep(out, experiment, version)
+        hashes = {version.path_in(out): version.sha256 for version in versions}
         for run in runs:
+            run.script_sha256 = hashes[run.job.script]
             wait_for_earlier_process(run.job)
             if is_finished(run.job.folder):
                 run.status = "finished"
@@ -193,6 +222,7 @@ def run_grid(plan: Plan, machines: Machines, options: Options) -> int:
         print(f"failed: {run.title}, {run.ending}. Its log is {run.job.log}", file=sys.stderr)
     finished = sum(run.status == "finished" for run in runs)
     advice = "Repeat the command to continue." if finished < len(runs) else ""
-    report = shlex.join(["jitrl", "report", str(options.out)])
-    print(f"{finished} of {len(runs)} runs finished. {advice or f'Next: {report}'}")
+    report = shlex.join(["jitrl", "report", str(out)])
+    with surviving_the_reader():
+        print(f"{finished} of {len(runs)} runs finished. {advice or f'Next: {report}'}", flush=True)
     return 128 + stopped_by if stopped_by else int(bool(failed))

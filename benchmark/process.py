@@ -11,11 +11,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from .check_flags import resolve_settings
 from .errors import UsageError
 from .hardware import Share, divide, usable_cores, usable_gpus
+from .run_folder import Settings
+from .script.module import home_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +34,23 @@ class Job:
         """Beside the run's folder, which must be empty when a run starts."""
         return self.folder.with_name(self.folder.name + ".log")
 
+    def command(self) -> list[str]:
+        arguments, place = list(self.arguments), "--run-dir"
+        if (self.folder / "config.json").exists():
+            place = "--resume"
+            if "--init-from" in arguments:  # The run has stored it, and older files refuse both.
+                index = arguments.index("--init-from")
+                del arguments[index : index + 2]
+        return [sys.executable, str(self.script), *arguments, place, str(self.folder)]
+
 
 def wait_for_earlier_process(job: Job) -> None:
     """A run whose driver was killed holds the lock on its log until it has saved itself."""
-    with contextlib.suppress(FileNotFoundError), job.log.open("rb") as log:
+    with contextlib.suppress(FileNotFoundError), job.log.open("r+b") as log:  # NFS needs the "+".
         fcntl.flock(log, fcntl.LOCK_EX)
 
 
-def call_preparation(name: str, settings: dict[str, Any]) -> None:
+def call_preparation(name: str, settings: Settings) -> None:
     try:
         prepare = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -52,18 +62,18 @@ class Process:
     def __init__(self, job: Job, share: Share) -> None:
         self.job, self.share, self.hung = job, share, False
         self.output_size, self.last_sign_of_life = 0, time.monotonic()
-        place = "--resume" if (job.folder / "config.json").exists() else "--run-dir"
-        command = [sys.executable, str(job.script), *job.arguments, place, str(job.folder)]
+        paths = [str(home_of(job.script)), os.environ.get("PYTHONPATH", "")]
+        variables = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py"))]
         job.log.parent.mkdir(parents=True, exist_ok=True)
         with job.log.open("ab") as log:
             fcntl.flock(log, fcntl.LOCK_EX)  # The process inherits this lock.
             self.guard = subprocess.Popen(
-                [*guard, ",".join(map(str, share.cores)), *command],
+                [*guard, ",".join(map(str, share.cores)), *job.command()],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {"PYTHONUNBUFFERED": "1"} | share.variables() | job.variables,
+                env=os.environ | variables | share.variables() | job.variables,
                 start_new_session=True,
             )
 
@@ -101,10 +111,10 @@ class LocalMachine:
         self.shares = divide(jobs, usable_cores(), usable_gpus())
         self.capacity, self.cores_for_each = jobs, len(self.shares[0].cores)
 
-    def resolve_settings(self, commands: list[list[str]]) -> list[dict[str, Any]]:
+    def resolve_settings(self, commands: list[list[str]]) -> list[Settings]:
         return resolve_settings(commands)
 
-    def prepare(self, name: str, settings: dict[str, Any]) -> None:
+    def prepare(self, name: str, settings: Settings) -> None:
         call_preparation(name, settings)
 
     def start(self, job: Job, slot: int) -> Process:

@@ -4,8 +4,12 @@ import collections
 import contextlib
 import dataclasses
 import datetime
+import os
+import sys
+import threading
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 from rich.console import Console
 from rich.live import Live
@@ -13,29 +17,33 @@ from rich.table import Table
 from rich.text import Text
 
 from .process import Job
-from .run_folder import read_json, read_metrics
+from .run_folder import Settings, read_json, read_metrics
 
 
 @dataclasses.dataclass
-class Run:
+class PlannedRun:
     name: str
     env_id: str
     seed: int
-    settings: dict[str, Any]
+    settings: Settings
     job: Job
     status: str  # waiting, running, finished, failed or interrupted
     ending: str = ""
+    script_sha256: str | None = None
 
     @property
     def title(self) -> str:
         return f"{self.name} on {self.env_id}, seed {self.seed}"
 
 
+Run = PlannedRun  # its released name
+
+
 def format_seconds(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
-def describe_progress(run: Run) -> list[str]:
+def describe_progress(run: PlannedRun) -> list[str]:
     """The share of the budget spent, steps, time, steps a second and return."""
     latest: dict[str, Any] = {}
     for row in read_metrics(run.job.folder, last_bytes=8000):
@@ -55,21 +63,45 @@ def describe_progress(run: Run) -> list[str]:
     ]
 
 
-def describe_in_a_line(run: Run) -> str:
+def describe_in_a_line(run: PlannedRun) -> str:
     spent, steps, clock, _, score = describe_progress(run)
     details = f": {spent} of the budget, step {steps} at {clock}" if steps else ""
     return f"{run.status:12}{run.title}{details}{f', return {score}' if score else ''}"
 
 
-class Display(contextlib.ExitStack):
-    def __init__(self, runs: list[Run]) -> None:
-        super().__init__()
+@contextlib.contextmanager
+def surviving_the_reader(gone: threading.Event | None = None) -> Iterator[None]:
+    """After `| head` or a closed terminal, the runs must still be stopped in good order."""
+    try:
+        yield
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if gone:
+            gone.set()
+
+
+class Display:
+    def __init__(self, runs: list[PlannedRun]) -> None:
         self.runs, self.console, self.shown = runs, Console(), time.monotonic()
-        self.live = None
+        self.live, self.reader_gone = None, threading.Event()
         if self.console.is_terminal:
             self.live = Live(self.table(), console=self.console, auto_refresh=False)
-            self.enter_context(self.live)
-            self.callback(self.draw)
+            self.live.start(refresh=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self.live:
+            self.draw()
+            with self.writing():
+                self.live.stop()
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        return surviving_the_reader(self.reader_gone)
 
     def table(self) -> Table:
         counts = collections.Counter(run.status for run in self.runs)
@@ -87,15 +119,18 @@ class Display(contextlib.ExitStack):
 
     def draw(self) -> None:
         if self.live:
-            self.live.update(self.table(), refresh=True)
+            with self.writing():
+                self.live.update(self.table(), refresh=True)
         else:
             for run in self.runs:
                 if run.status == "running":
                     self.announce(run)
 
-    def announce(self, run: Run) -> None:
+    def announce(self, run: PlannedRun) -> None:
         if not self.live:
-            print(describe_in_a_line(run), flush=True)
+            line = describe_in_a_line(run)
+            with self.writing():
+                print(line, flush=True)
 
     def refresh(self) -> None:
         if time.monotonic() - self.shown >= (1 if self.live else 30):

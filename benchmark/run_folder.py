@@ -6,11 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+Settings = dict[str, Any]  # as a script resolved them, by name
+
 # Settings that say where a run is kept or how it is shown, and cannot change its result.
 INCIDENTAL = (
     *("seed", "exp_name", "run_dir", "resume", "watch", "print_config", "render", "render_fps"),
     *("capture_video", "track", "wandb_project_name", "wandb_entity", "log_every_steps"),
-    *("checkpoint_every_seconds", "keep_checkpoints"),
+    *("checkpoint_every_seconds", "keep_checkpoints", "steps_given"),
 )
 
 
@@ -54,7 +56,7 @@ def record_path(folder: Path) -> Path:
     return folder.with_name(folder.name + ".job.json")
 
 
-def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+def differences(first: Settings, second: Settings) -> list[str]:
     """The settings that both have, that matter, and that differ."""
     shared = [name for name in first if name in second and name not in INCIDENTAL]
     return [name for name in shared if first[name] != second[name]]

@@ -1,28 +1,26 @@
 """Time a simulator alone under random actions, and print the result as JSON.
 
-    python -m jitrl.simulator_rate SETTINGS_AS_JSON SECONDS
+    python -m jitrl.simulator_rate SETTINGS_AS_JSON SECONDS [SCRIPT]
 
-It is a process of its own, so that the driver never starts JAX.
+The script's own runtime opens the simulator. This is a process of its own, so that the driver never
+starts JAX.
 """
 
-import dataclasses
-import importlib.metadata
-import inspect
 import json
-import os
-import pkgutil
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import gymnasium
 import jax
 import numpy as np
 
-from .hardware import usable_cores
+from .run_folder import Settings
+from .script.module import import_script
+from .suite import shipped_scripts
 
-Settings = dict[str, Any]
 STEPS = 32  # of each environment, in one timed call
 
 
@@ -47,28 +45,30 @@ def scanned(step: Callable, state: Any, actions: np.ndarray) -> Callable[[], Non
     return advance
 
 
-def envpool_stepper(settings: Settings) -> Callable[[], None]:
-    import envpool
-
-    jax.config.update("jax_enable_x64", True)  # envpool writes float64 where the task has it.
-    size = settings["num_envs"]
-    options = {"num_threads": min(len(usable_cores()), size)} | settings["env_kwargs"]
-    envs = envpool.make_gymnasium(settings["env_id"], num_envs=size, **options)
-    handle, _, _, xla_step = envs.xla()
-    envs.reset()
-
-    def step(handle: jax.Array, action: jax.Array) -> Any:
-        handle, (_, reward, *_) = xla_step(handle, action)
-        return handle, reward
-
-    return scanned(step, handle, random_actions(envs.action_space, size))
+def open_environment(settings: Settings, script: Path | None = None) -> Any:
+    module = import_script(script or shipped_scripts()["ppo"])
+    known = {name: value for name, value in settings.items() if name in vars(module.Flags())}
+    return module.Environment(module.Flags(**known | {"action_repeat": 1}), 0)
 
 
-def gymnasium_stepper(settings: Settings) -> Callable[[], None]:
-    options = dict(settings["env_kwargs"])
-    if settings.get("async_envs"):
-        options |= {"vectorization_mode": "async", "vector_kwargs": {"context": "spawn"}}
-    envs = gymnasium.make_vec(settings["env_id"], settings["num_envs"], **options)
+def compiled_stepper(settings: Settings, script: Path | None = None) -> Callable[[], None]:
+    env = open_environment(settings, script)
+    random, shape = np.random.default_rng(0), (STEPS, settings["num_envs"], env.action_size)
+    choices = env.action_choices
+    actions = (
+        random.uniform(-1, 1, shape) if choices is None else random.integers(0, choices, shape)
+    )
+
+    def step(state: Any, action: jax.Array) -> Any:
+        state = env.step(state, action)
+        return state, (state.last.observation, state.last.reward)
+
+    return scanned(step, env.reset(), actions)
+
+
+def gymnasium_stepper(settings: Settings, script: Path | None = None) -> Callable[[], None]:
+    """From Python, since the call out of compiled code is the learner's cost."""
+    envs = open_environment(settings | {"env_backend": "gymnasium"}, script).source.envs
     envs.reset(seed=0)
     actions = random_actions(envs.single_action_space, envs.num_envs)
 
@@ -79,40 +79,23 @@ def gymnasium_stepper(settings: Settings) -> Callable[[], None]:
     return advance
 
 
-def make_jax_env(env_id: str, options: Settings) -> tuple[Any, Any]:
-    offered = importlib.metadata.entry_points(group="jitrl.jax_envs")
-    if env_id in offered.names:
-        env_class = offered[env_id].load()
-    elif ":" in env_id:
-        env_class = pkgutil.resolve_name(env_id)
-    else:
-        env_class = type(pkgutil.resolve_name("gymnax:make")(env_id)[0])
-    accepted = inspect.signature(env_class).parameters
-    env = env_class(**{key: value for key, value in options.items() if key in accepted})
-    changes = {key: value for key, value in options.items() if key not in accepted}
-    params = dataclasses.replace(env.default_params, **changes) if changes else env.default_params
-    return env, params
+def envpool_stepper(settings: Settings) -> Callable[[], None]:
+    return compiled_stepper(settings | {"env_backend": "envpool"})
 
 
 def jax_stepper(settings: Settings) -> Callable[[], None]:
-    size = settings["num_envs"]
-    env, params = make_jax_env(settings["env_id"], settings["env_kwargs"])
-
-    def step(carry: Any, action: jax.Array) -> Any:
-        keys = jax.random.split(carry[0], size + 1)
-        step_all = jax.vmap(env.step, (0, 0, 0, None))
-        observation, state, reward, *_ = step_all(keys[1:], carry[1], action, params)
-        return (keys[0], state), (observation, reward)
-
-    key = jax.random.PRNGKey(0)
-    _, state = jax.jit(jax.vmap(lambda key: env.reset(key, params)))(jax.random.split(key, size))
-    return scanned(step, (key, state), random_actions(env.action_space(params), size))
+    return compiled_stepper(settings | {"env_backend": "jax"})
 
 
-def measure(settings: Settings, seconds: float) -> float:
+def make_jax_env(env_id: str, options: Settings) -> tuple[Any, Any]:
+    source = open_environment(dict(env_id=env_id, env_backend="jax", env_kwargs=options)).source
+    return source.env, source.params
+
+
+def measure(settings: Settings, seconds: float, script: Path | None = None) -> float:
     """Steps a second, after a warm-up. A repeated action counts as one step, as in training."""
-    steppers = {"envpool": envpool_stepper, "gymnasium": gymnasium_stepper, "jax": jax_stepper}
-    advance = steppers[settings["env_backend"]](settings)
+    stepper = gymnasium_stepper if settings["env_backend"] == "gymnasium" else compiled_stepper
+    advance = stepper(settings, script)
     for _ in range(3):
         advance()
     started, steps = time.perf_counter(), 0
@@ -123,9 +106,11 @@ def measure(settings: Settings, seconds: float) -> float:
 
 
 if __name__ == "__main__":
-    sys.path.append(os.getcwd())
+    sys.path.append(str(Path.cwd()))
     settings = json.loads(sys.argv[1])
     if settings.get("device") == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    rate = measure(settings, float(sys.argv[2]))
+    rate = measure(settings, float(sys.argv[2]), *map(Path, sys.argv[3:]))
+    for worker in multiprocessing.active_children():  # They ignore the signal sent at the exit.
+        worker.kill()
     print(json.dumps({"steps_per_second": rate, "device": jax.devices()[0].device_kind}))

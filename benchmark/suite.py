@@ -1,22 +1,26 @@
 """From a suite file and the command line to the runs of a grid."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import os
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .errors import UsageError, nearest, require
+from .script.list_flags import ask_for_list_flags
 
 PACKAGE = Path(__file__).parent
 SHIPPED_SUITES = sorted(path.stem for path in PACKAGE.glob("suites/*.toml"))
 PEERS = ("sb3_ppo", "sb3_sac", "sbx_ppo", "sbx_sac")
 
-# A list makes a sweep, except for these flags, which take several values. They sweep over lists.
+# A list makes a sweep, except for a flag that takes several values, which sweeps over lists. These
+# are known to, and the script is asked about any other.
 LIST_FLAGS = ("hidden_sizes", "log_info", "risk_range")
 TOP_LEVEL_FLAGS = ("time_budget", "total_timesteps", "env_kwargs", "eval_env_kwargs")
 DRIVER_FLAGS = ("env_id", "seed", "exp_name", "run_dir", "resume", "watch", "print_config", "help")
@@ -30,7 +34,7 @@ KEY_TYPES = {
     "environment": dict,
 }
 
-Flags = dict[str, Any]
+Flags = dict[str, Any]  # as a suite or the command line gives them, by name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,11 +103,16 @@ def from_arguments(arguments: list[str]) -> Flags:
     return flags
 
 
+@functools.cache
+def shipped_scripts() -> dict[str, Path]:
+    algos = PACKAGE / "algos" if (PACKAGE / "algos").is_dir() else PACKAGE.parent / "algos"
+    paths = [*algos.glob("[a-z]*.py"), *(PACKAGE / "peers" / f"{peer}.py" for peer in PEERS)]
+    return {path.stem: path.resolve() for path in paths}
+
+
 def find_script(name: str, folder: Path) -> Path:
     """One of ours by its name, or else a file. A relative path starts at `folder`."""
-    algos = PACKAGE / "algos" if (PACKAGE / "algos").is_dir() else PACKAGE.parent / "algos"
-    known = {path.stem: path for path in algos.glob("[a-z]*.py")}
-    known |= {peer: PACKAGE / "peers" / f"{peer}.py" for peer in PEERS}
+    known = shipped_scripts()
     script = known.get(name, folder / os.path.expanduser(name))
     require(script.is_file(), f"{name} is neither a file nor one of {', '.join(sorted(known))}.")
     return script.resolve()
@@ -136,30 +145,39 @@ def with_underscores(table: Any, where: str) -> Flags:
     return {key.lstrip("-").replace("-", "_"): value for key, value in table.items()}
 
 
-def choices(name: str, value: Any) -> list[Any]:
-    """The values that a flag sweeps over: usually one."""
+def choices(name: str, value: Any, list_flags: Callable[[], list[str]] = list) -> list[Any]:
+    """The values that a flag sweeps over: usually one. `list_flags` asks the script."""
     if not isinstance(value, list):
         return [value]
-    if name in LIST_FLAGS and not any(isinstance(part, list) for part in value):
+    is_flat = not any(isinstance(part, list | dict) for part in value)
+    if is_flat and (name in LIST_FLAGS or (len(value) != 1 and name in list_flags())):
         return [value]
     require(value, f"{name} has an empty list of values.")
     return value
 
 
-def combine(layers: list[Flags]) -> dict[str, list[Any]]:
+def combine(
+    layers: list[Flags], list_flags: Callable[[], list[str]] = list
+) -> dict[str, list[Any]]:
     """Later layers win. Arguments for the environment are merged key by key."""
     sweeps: dict[str, list[Any]] = {}
     for name, value in itertools.chain.from_iterable(layer.items() for layer in layers):
         require(name not in DRIVER_FLAGS, f"The driver sets --{name.replace('_', '-')} itself.")
-        values, earlier = choices(name, value), sweeps.get(name, [])
+        values, earlier = choices(name, value, list_flags), sweeps.get(name, [])
         if earlier and all(isinstance(part, dict) for part in earlier + values):
             values = [old | new for old in earlier for new in values]
         sweeps[name] = values
     return sweeps
 
 
-def expand(name: str, script: Path, env_id: str, layers: list[Flags]) -> list[Experiment]:
-    sweeps, experiments = combine(layers), []
+def expand(
+    name: str,
+    script: Path,
+    env_id: str,
+    layers: list[Flags],
+    ask: Callable[[Path], list[str]] = ask_for_list_flags,
+) -> list[Experiment]:
+    sweeps, experiments = combine(layers, lambda: ask(script)), []
     for values in itertools.product(*sweeps.values()):
         flags = dict(zip(sweeps, values, strict=True))
         swept = [f"{key}={'x'.join(to_words(flags[key]))}" for key in flags if sweeps[key][1:]]
@@ -174,7 +192,7 @@ def plan_experiments(suite: dict[str, Any], folder: Path, overrides: Flags) -> l
     shared = [{key: suite[key] for key in TOP_LEVEL_FLAGS if key in suite}]
     shared.append(with_underscores(suite.get("flags", {}), "flags"))
 
-    experiments = []
+    experiments, ask = [], functools.cache(ask_for_list_flags)
     for env_id, algorithm in itertools.product(suite["env_ids"], suite["algorithms"]):
         by_algorithm = with_underscores(suite.get("algorithm", {}).get(algorithm, {}), algorithm)
         by_env = with_underscores(suite.get("environment", {}).get(env_id, {}), env_id)
@@ -184,7 +202,7 @@ def plan_experiments(suite: dict[str, Any], folder: Path, overrides: Flags) -> l
         by_both = with_underscores(pairs.get(algorithm, {}), algorithm)
         script = find_script(str(by_algorithm.pop("script", algorithm)), folder)
         layers = [*shared, by_algorithm, by_env, by_both, overrides]
-        experiments += expand(Path(algorithm).name.removesuffix(".py"), script, env_id, layers)
+        experiments += expand(Path(algorithm).name.removesuffix(".py"), script, env_id, layers, ask)
 
     seen = set()
     for experiment in experiments:

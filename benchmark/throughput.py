@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from .check_flags import resolve_settings
 from .errors import require
 from .hardware import Share, describe_processor, usable_gpus
 from .process import Job, Process, call_preparation
-from .run_folder import read_json, read_metrics
-from .suite import Experiment
+from .run_folder import Settings, read_json, read_metrics
+from .suite import Experiment, shipped_scripts
 from .tables import Rows, print_table, to_markdown
 
 SIMULATOR_SETTINGS = (
@@ -28,13 +29,16 @@ SIMULATOR_SETTINGS = (
 TRAINING_FLAGS = dict(total_timesteps=10**15, log_every_steps=500, checkpoint_every_seconds=1e9)
 IGNORED_FLAGS = ("time_budget", "total_timesteps", "eval_every_steps")  # of a suite
 HANG_TIMEOUT = 600
+BANNER = b"# Runtime: the same text in every algorithm file"
+# What a row can hold before the learner has been updated, besides the --log-info keys.
+ROLLOUT_METRICS = ("steps_per_second", "mean_reward", "episode_return", "episode_length")
 
 
 class MeasurementError(Exception):
     """One size failed, for example for lack of memory. The others go on."""
 
 
-def resolve(experiments: list[Experiment]) -> Rows:
+def resolve(experiments: list[Experiment]) -> list[Settings]:
     return resolve_settings([[str(each.script), *each.arguments(seed=1)] for each in experiments])
 
 
@@ -53,17 +57,25 @@ def last_line(text: str) -> str:
     return (text.strip().splitlines() or ["no output"])[-1]
 
 
-def time_simulator(settings: str, seconds: float) -> dict[str, Any]:
+def with_runtime(script: Path) -> Path:
+    """A peer has no runtime of ours to open its simulator with."""
+    return script if BANNER in script.read_bytes() else shipped_scripts()["ppo"]
+
+
+def time_simulator(settings: str, seconds: float, script: Path | None = None) -> dict[str, Any]:
     command = [sys.executable, "-P", "-m", "jitrl.simulator_rate", settings, str(seconds)]
+    command += [str(script)] if script else []
     process = subprocess.run(command, capture_output=True, text=True)
     if process.returncode:
         raise MeasurementError(f"the simulator failed: {last_line(process.stderr)}")
     return json.loads(last_line(process.stdout))
 
 
-def after_warm_up(rows: Rows) -> Rows:
+def after_warm_up(rows: Rows, info_keys: Sequence[str] = ()) -> Rows:
     """From the first row that shows an update: the time until then is compilation and filling."""
-    updated = [any(key.startswith("loss/") for key in row) for row in rows]
+    names = [*ROLLOUT_METRICS, "success_rate", *info_keys]
+    before = {"step", "time", *(f"train/{name}" for name in names)}
+    updated = [bool(row.keys() - before) for row in rows]
     return rows[updated.index(True) :] if any(updated) else []
 
 
@@ -74,12 +86,16 @@ def time_training(experiment: Experiment, seconds: float) -> dict[str, Any]:
         job = Job(experiment.script, arguments, Path(home, "run"), variables, HANG_TIMEOUT)
         process = Process(job, Share(cores=[]))
         rows: Rows = []
+        deadline = time.monotonic() + HANG_TIMEOUT
         try:
             while len(rows) < 3 or rows[-1]["time"] - rows[0]["time"] < seconds:
                 if ending := process.poll():
                     raise MeasurementError(f"{ending}: {last_line(job.log.read_text())}")
                 time.sleep(0.5)
-                rows = after_warm_up(read_metrics(job.folder))
+                settings = read_json(job.folder / "config.json").get("settings", {})
+                rows = after_warm_up(read_metrics(job.folder), settings.get("log_info", ()))
+                if not rows and time.monotonic() > deadline:
+                    raise MeasurementError(f"it logged no update in {HANG_TIMEOUT} s")
         finally:
             process.stop()
             while process.poll() is None:
@@ -100,7 +116,7 @@ def take_medians(samples: Rows) -> dict[str, Any]:
 
 
 def measure_size(
-    experiments: list[Experiment], settings: Rows, repeats: int, seconds: float
+    experiments: list[Experiment], settings: list[Settings], repeats: int, seconds: float
 ) -> Rows:
     """The simulator and the learners take turns, so that a busy moment slows them alike."""
     rows: Rows = [
@@ -108,16 +124,16 @@ def measure_size(
         for each, resolved in zip(experiments, settings, strict=True)
     ]
     for repeat in range(1, repeats + 1):
-        simulators: dict[str, dict[str, Any]] = {}
+        simulators: dict[tuple[str, bytes], dict[str, Any]] = {}
         for experiment, resolved, row in zip(experiments, settings, rows, strict=True):
             if "error" in row:
                 continue
             print(f"{row['algorithm']}, {row['num_envs']} environments, {repeat} of {repeats}")
-            key = json.dumps(
-                {name: resolved[name] for name in SIMULATOR_SETTINGS if name in resolved}
-            )
+            task = json.dumps({key: resolved[key] for key in SIMULATOR_SETTINGS if key in resolved})
+            script = with_runtime(experiment.script)
+            key = task, script.read_bytes().partition(BANNER)[2]
             try:
-                simulators[key] = simulators.get(key) or time_simulator(key, seconds)
+                simulators[key] = simulators.get(key) or time_simulator(task, seconds, script)
                 sample = time_training(experiment, seconds)
             except MeasurementError as error:
                 row["error"] = str(error)

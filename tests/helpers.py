@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import json
 import shlex
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import psutil
 from jitrl import cli
 from jitrl.algos import dppo, ppo, sac
+from jitrl.script.module import import_script
 
 ALGORITHMS = {"ppo": ppo, "dppo": dppo, "sac": sac}
 SCRIPTED = Path(__file__).with_name("scripted_run.py")
@@ -25,15 +27,26 @@ SMALL = {
 
 
 def run(name, flags):
-    """Run an algorithm file in this process, and return its exit status."""
+    """Run an algorithm file, by its name or as a module, in this process, and return its exit status."""
     try:
-        return ALGORITHMS[name].main(shlex.split(flags))
+        return ALGORITHMS.get(name, name).main(shlex.split(flags))
     except SystemExit as ending:
         return ending.code
 
 
+def edited(name, *changes, path="mine.py"):
+    """A user's copy of an algorithm file, with each (old, new) replaced."""
+    text = Path(ALGORITHMS[name].__file__).read_text()
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new, 1)
+    Path(path).write_text(text)
+    return import_script(Path(path).absolute())
+
+
 def train(name, flags, folder="run"):
-    assert run(name, f"{SMALL[name]} {flags} --run-dir {folder}") == 0
+    small = SMALL[getattr(name, "ALGORITHM", name)]
+    assert run(name, f"{small} {flags} --run-dir {folder}") == 0
     return Path(folder)
 
 
@@ -55,7 +68,19 @@ def checkpoints(folder):
 
 def arrays(path):
     with np.load(path) as archive:
-        return {name: archive[name] for name in archive if name != "progress"}
+        return {
+            name: archive[name] for name in archive if not name.startswith(("progress", "probe"))
+        }
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def summary(folders="grid", flags=""):
+    """The rows of the report's summary.csv."""
+    assert jitrl(f"report {folders} --out report {flags}") == 0
+    return list(csv.DictReader(Path("report/summary.csv").read_text().splitlines()))
 
 
 def last_json(capsys):
@@ -65,7 +90,7 @@ def last_json(capsys):
 def load(name, folder):
     """The flags, an environment and the agent of a stored run."""
     algorithm = ALGORITHMS[name]
-    flags = algorithm.read_stored_flags(Path(folder))
+    flags = algorithm.RunFolder(folder).read_flags()
     env = algorithm.Environment(flags, seed=0)
     return flags, env, algorithm.load_agent(Path(folder), flags, env)[0]
 

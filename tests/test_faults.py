@@ -4,6 +4,7 @@ import errno
 import os
 import shlex
 import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,7 @@ def test_ctrl_c_saves_and_leaves_no_worker():
     wait_until(lambda: all(map(is_gone, workers)))
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGHUP, 129), (signal.SIGKILL, -9)])
 def test_a_killed_run_resumes(number, status):
     flags = f"{SMALL['sac']} --env-id Pendulum-v1 --run-dir run --checkpoint-every-seconds 0"
     with started(sac.__file__, *shlex.split(flags)) as process:
@@ -57,6 +58,46 @@ def test_a_killed_run_resumes(number, status):
         process.send_signal(number)
         assert process.wait() == status
     assert_resumes("sac")
+
+
+JAX_RUN = f"{SMALL['ppo']} --env-id tiny_envs:JaxCounter --env-backend jax --run-dir run"
+
+
+@pytest.mark.parametrize(("number", "status"), [(None, 141), (signal.SIGTERM, 143)])
+def test_a_run_whose_reader_has_gone_is_saved(number, status):
+    """As with `| head -1`, or with a signal that ends `tee` too."""
+    with started(ppo.__file__, *shlex.split(JAX_RUN)) as process:
+        assert "Writing to run" in process.stdout.readline()
+        if number:
+            process.send_signal(number)
+        process.stdout.close()
+        assert process.wait() == status
+    assert read("run/result.json")["env_steps"] == int(checkpoints("run")[-1].stem[5:])
+
+
+@pytest.mark.parametrize("library", ["jaxlib", "envpool"])
+def test_ctrl_c_during_the_imports_ends_the_run_quietly(library):
+    with started(ppo.__file__) as process:
+        wait_until(lambda: f"/{library}/" in Path(f"/proc/{process.pid}/maps").read_text())
+        process.send_signal(signal.SIGINT)
+        assert (process.stdout.read(), process.wait()) == ("", 130)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "number"), [("", signal.SIGINT), ("--async-envs", signal.SIGTERM)]
+)
+def test_a_second_signal_ends_a_run_whose_environment_hangs(flags, number):
+    flags += f" {SMALL['ppo']} {COUNTER} {kwargs(fault='hang')} --num-envs 1 --eval-num-envs 1"
+    with started(ppo.__file__, *shlex.split(flags)) as process:
+        wait_until(Path("hanging").exists, process)
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(number)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(1)
+        process.send_signal(number)
+        assert process.wait() == 128 + number
+    wait_until(lambda: all(map(is_gone, workers)))
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch, capsys):
@@ -106,6 +147,18 @@ def test_a_lost_worker_ends_the_run_with_a_sentence_and_no_traceback(dies_in, wh
     assert read("run/result.json")["status"] == "failed"
 
 
+def test_a_worker_lost_in_drawing_or_restoring_gets_the_same_sentence(capsys):
+    def losing(method):
+        return f"{SMALL['ppo']} --env-id tiny_envs:LosingAWorker-v0 {kwargs(dies_in=method)}"
+
+    few = "--num-envs 1 --eval-num-envs 1 --total-timesteps 0"
+    assert run("ppo", f"{losing('render')} {few} --capture-video") == 1
+    assert "worker process died while a frame was drawn." in capsys.readouterr().err
+    assert run("ppo", f"{losing('restore')} {few} --run-dir run") == 0
+    assert run("ppo", "--resume run") == 1
+    assert "worker process died while its state was restored." in capsys.readouterr().err
+
+
 def test_closing_after_an_idle_worker_died_ends_the_others():
     settings = dict(env_id="tiny_envs:Counter-v0", env_backend="gymnasium", num_envs=2)
     env = ppo.Environment(ppo.Flags(**settings, async_envs=True), seed=0)
@@ -129,6 +182,4 @@ def test_an_environment_that_raised_is_still_closed(monkeypatch):
 def test_a_time_budget_ends_the_run_and_drives_the_schedule():
     flags = ppo.Flags(total_timesteps=1000, time_budget=100.0)
     for step, seconds, share in [(100, 50, 0.5), (900, 50, 0.9), (0, 101, 1)]:
-        time_zero = ppo.time.monotonic() - seconds
-        training = ppo.Training(flags, None, None, ppo.Progress(step), None, None, time_zero)
-        assert training.spent() == pytest.approx(share, abs=0.04)
+        assert ppo.Progress(step, seconds).share_of_budget(flags) == pytest.approx(share)

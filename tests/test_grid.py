@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import SCRIPTED, SMALL, is_gone, jitrl, read, started, starts, wait_until
+from helpers import SCRIPTED, SMALL, is_gone, jitrl, read, started, starts, train, wait_until
 from jitrl.hardware import divide, usable_cores
 
 RUN = f"run --algorithms {SCRIPTED} --out grid"
@@ -26,7 +26,7 @@ def test_a_dry_run_shows_the_runs_and_their_time_and_writes_nothing(capsys):
     assert not Path("grid").exists()
 
 
-def test_repeating_the_command_runs_only_what_is_left():
+def test_repeating_the_command_runs_only_what_is_left_also_on_nfs(nfs):
     assert jitrl(f"{RUN} --env-ids A") == 0
     assert jitrl(f"{RUN} --env-ids A --seeds 1 2") == 0
     assert [len(starts(folder(seed=seed))) for seed in (1, 2)] == [1, 1]
@@ -48,7 +48,9 @@ def test_a_crash_and_a_hang_are_recorded_and_do_not_stop_the_others(capsys):
     assert not psutil.pid_exists(starts(folder("hang"))[0]["pid"])
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]
+)
 def test_a_stopped_driver_leaves_no_orphan_and_the_next_one_resumes(number, status, capsys):
     command = f"{RUN} --env-ids A --wait-for {Path('go').absolute()}"
     with started("-m", "jitrl", *shlex.split(command)) as driver:
@@ -63,6 +65,72 @@ def test_a_stopped_driver_leaves_no_orphan_and_the_next_one_resumes(number, stat
     Path("go").touch()
     assert jitrl(command) == 0
     assert [start["resumed"] for start in starts(folder())] == [False, True]
+
+
+def test_a_driver_whose_reader_has_gone_stops_its_runs_in_good_order():
+    command = f"{RUN} --env-ids A --wait-for never"
+    with started("-m", "jitrl", *shlex.split(command)) as driver:
+        wait_until(lambda: starts(folder()), driver)
+        driver.stdout.close()
+        driver.send_signal(signal.SIGINT)
+        assert driver.wait() == 130
+    assert read(folder().with_suffix(".job.json"))["status"] == "interrupted"
+
+
+def write_copy(path, bonus):
+    """Its runs score `bonus` more. It imports a neighbour, as a user's copy may."""
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).with_name("neighbour.py").write_text("NOTHING = 0\n")
+    score = f"flags.score + flags.seed + neighbour.NOTHING + {bonus}"
+    text = SCRIPTED.read_text().replace("flags.score + flags.seed", score)
+    Path(path).write_text(f"import neighbour\n{text}")
+
+
+def scores(pattern="grid/*/*/*/result.json"):
+    return [read(path)["eval_return_mean"] for path in sorted(Path().glob(pattern))]
+
+
+def test_a_grid_keeps_to_the_version_of_the_script_that_it_began_with(capsys):
+    write_copy("work/mine.py", 100)
+    command = "run --algorithms work/mine.py --out grid --wait-for go --env-ids A"
+    with started("-m", "jitrl", *shlex.split(f"{command} --seeds 1 2")) as driver:
+        wait_until(lambda: starts("grid/A/mine/seed_1"), driver)
+        write_copy("work/mine.py", 200)
+        Path("go").touch()
+        assert driver.wait() == 0
+    assert jitrl(f"{command} B --seeds 3") == 0
+    assert scores() == [101, 102, 103, 103]
+    assert "the change is not used" in capsys.readouterr().err
+
+
+def test_a_script_that_never_got_going_can_be_mended():
+    Path("mine.py").write_text(SCRIPTED.read_text().replace('"crash"', '"A"'))
+    assert jitrl("run --algorithms mine.py --env-ids A --out grid") == 1
+    write_copy("mine.py", 100)
+    assert jitrl("run --algorithms mine.py --env-ids A --out grid") == 0
+    assert scores() == [101]
+
+
+def test_a_known_name_with_another_script_is_refused(capsys):
+    for script, bonus, status in [
+        ("one/mine.py", 1, 0),
+        ("two/mine.py", 2, 2),
+        ("moved/mine.py", 1, 0),
+    ]:
+        write_copy(script, bonus)
+        assert jitrl(f"run --algorithms {script} --env-ids A --out grid") == status
+    assert capsys.readouterr().err.count("another script") == 1
+
+
+def test_a_grid_with_a_warm_start_resumes():
+    task = "--env-backend jax --total-timesteps 32"
+    train("ppo", f"--env-id tiny_envs:JaxCounter {task}", "first")
+    command = f"run --algorithms ppo --env-ids tiny_envs:JaxCounter {task} {SMALL['ppo']}"
+    assert jitrl(f"{command} --init-from first --out grid") == 0
+    (result,) = Path("grid").glob("*/*/*/result.json")
+    result.unlink()
+    assert jitrl(f"{command} --init-from first --out grid") == 0
+    assert read(result)["env_steps"] == 32
 
 
 @pytest.mark.skipif(len(usable_cores()) < 2, reason="one core cannot be divided")

@@ -45,6 +45,12 @@ def test_loss_equals_numpy_on_the_valid_steps_alone():
     assert parts["loss/clip_fraction"] == pytest.approx(np.mean(abs(ratio - 1) > 0.2))
 
 
+def test_a_deviation_that_depends_on_the_state_has_one_entropy_a_sample():
+    mean, log_std = np.random.default_rng(0).normal(size=(2, 5, 3))
+    expected = scipy.stats.norm.entropy(scale=np.exp(log_std)).sum(axis=1)
+    np.testing.assert_allclose(ppo.Gaussian(mean, log_std).entropy(), expected, rtol=1e-5)
+
+
 def test_categorical_matches_scipy_and_samples_in_proportion():
     probabilities = np.array([[0.1, 0.2, 0.7], [0.5, 0.25, 0.25]])
     policy = ppo.Categorical(np.log(probabilities))

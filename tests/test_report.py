@@ -1,19 +1,19 @@
-import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SCRIPTED, jitrl
+from helpers import SCRIPTED, jitrl, summary
 from jitrl.report.estimates import estimate, estimate_curve
 
 
-def store(folder, final, name="ppo", slope=10.0, **settings):
+def store(folder, final, name="ppo", slope=10.0, config=None, **settings):
     """A run whose training return rises by `slope` a second. No `final` leaves it unfinished."""
     folder = Path("grid", folder)
     folder.mkdir(parents=True)
     settings = dict(env_id="Task-v0", exp_name=name, seed=folder.name) | settings
-    (folder / "config.json").write_text(json.dumps({"format": 1, "settings": settings}))
+    (folder / "config.json").write_text(json.dumps(dict(config or {}, format=1, settings=settings)))
     with (folder / "metrics.jsonl").open("w") as file:
         for second in range(1, 11):
             row = {"train/episode_return": slope * second, "train/steps_per_second": 500}
@@ -22,11 +22,6 @@ def store(folder, final, name="ppo", slope=10.0, **settings):
     if final is not None:
         result = {"status": "finished", "eval_return_mean": final}
         (folder / "result.json").write_text(json.dumps(result))
-
-
-def summary(flags=""):
-    assert jitrl(f"report grid {flags}") == 0
-    return list(csv.DictReader(Path("grid/report/summary.csv").read_text().splitlines()))
 
 
 def test_the_estimate_agrees_with_a_bootstrap_written_out():
@@ -53,20 +48,20 @@ def test_seeds_that_end_a_moment_apart_are_all_in_the_last_point():
 def test_the_table_holds_the_figures_of_an_unfinished_grid():
     for seed, (final, slope) in enumerate([(0, 1), (10, 10), (20, 25), (1000, 50), (None, 50)]):
         store(str(seed), final, slope=slope)
-    (row,) = summary("--target-return 50")
+    (row,) = summary(flags="--target-return 50")
     assert (row["seeds"], row["finished"], row["final_return_iqm"]) == ("5", "4", "15.0")
     assert (row["reached_target"], row["seconds_to_target"]) == ("3", "3.5")  # of never, 5, 2, 1
     assert row["steps_per_second"] == "500.0"
-    assert Path("grid/report/Task-v0.png").read_bytes().startswith(b"\x89PNG")
-    assert Path("grid/report/Task-v0.pdf").read_bytes().startswith(b"%PDF")
-    page = Path("grid/report/index.html").read_text()
+    assert Path("report/Task-v0.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("report/Task-v0.pdf").read_bytes().startswith(b"%PDF")
+    page = Path("report/index.html").read_text()
     assert "have not finished" in page and "data:image/png" in page and "http" not in page[:2000]
 
 
 def test_failed_runs_are_counted():
     assert jitrl(f"run --algorithms {SCRIPTED} --env-ids crash --out grid") == 1
     assert [(row["failed"], row["final_return_iqm"]) for row in summary()] == [("1", "")]
-    assert "exit status 1" in Path("grid/report/index.html").read_text()
+    assert "exit status 1" in Path("report/index.html").read_text()
 
 
 def test_other_settings_and_other_simulators_are_never_pooled():
@@ -80,6 +75,51 @@ def test_other_settings_and_other_simulators_are_never_pooled():
         "ppo (JAX simulator)": "3.0",
         "ppo (trained on jax, scored on envpool)": "4.0",
     }
+
+
+def origin(script, algorithm="ppo", **more):
+    return dict(algorithm=algorithm, script_sha256=script * 64, **more)
+
+
+def returns_by_row(folders="grid"):
+    return {row["algorithm"]: (row["seeds"], row["final_return_iqm"]) for row in summary(folders)}
+
+
+def test_other_algorithms_and_scripts_are_never_pooled_whatever_their_name():
+    store("1", 1, "baseline", config=origin("a"))
+    store("2", 2, "baseline", config=origin("b", "dppo"), num_quantiles=8)
+    store("3", 3, "mine", config=origin("c"))
+    store("4", 5, "mine", config=origin("c"))
+    store("5", 5, "mine", config=origin("d"))
+    store("6", 6, "mine", config=origin("d", earlier_scripts=["c" * 64]))
+    store("7", 7, "flags", gamma=1)
+    store("8", 8, "flags")
+    assert returns_by_row() == {
+        "baseline algorithm=ppo": ("1", "1.0"),
+        "baseline algorithm=dppo": ("1", "2.0"),
+        "mine script=cccccccc": ("2", "4.0"),
+        "mine script=dddddddd": ("1", "5.0"),
+        "mine script=cccccccc+dddddddd": ("1", "6.0"),
+        "flags gamma=1": ("1", "7.0"),
+        "flags gamma=None": ("1", "8.0"),
+    }
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_a_run_and_its_backup_count_once_as_the_one_that_came_further(has_ids, capsys):
+    for seed, final in [("1", 10), ("2", None)]:
+        store(seed, final, config=origin("a", run_id=seed if has_ids else None))
+    shutil.copytree("grid", "a_backup")
+    Path("grid/2/result.json").write_text('{"status": "finished", "eval_return_mean": 30}')
+    assert returns_by_row("a_backup grid") == returns_by_row(".") == {"ppo": ("2", "20.0")}
+    assert "Copies of other runs are left out: 2" in capsys.readouterr().err
+
+
+def test_two_runs_of_one_seed_are_both_kept_with_a_warning(capsys):
+    store("a", 10, config=origin("a", run_id="a"), seed=1)
+    store("b", 30, config=origin("a", run_id="b"), seed=1)
+    assert returns_by_row() == {"ppo": ("2", "20.0")}
+    assert "a seed twice" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -96,9 +136,9 @@ def test_a_narrow_terminal_gets_a_list_with_whole_words(width, start, capsys, mo
 def test_a_name_stays_text():
     store("a", 1, name="=1+1<script>$\\oops$|")
     assert summary()[0]["algorithm"].startswith("'=1+1")
-    page = Path("grid/report/index.html").read_text()
+    page = Path("report/index.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page
-    assert r"\$\|" in Path("grid/report/summary.md").read_text()
+    assert r"\$\|" in Path("report/summary.md").read_text()
 
 
 @pytest.mark.parametrize(("folder", "words"), [(".", "no run"), ("missing", "not a folder")])

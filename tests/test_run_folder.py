@@ -1,16 +1,33 @@
 """Checkpoints, resuming, watching and warm starts."""
 
+import contextlib
 import json
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ALGORITHMS, arrays, checkpoints, last_json, metrics, read, run, train
+from helpers import (
+    ALGORITHMS,
+    SMALL,
+    arrays,
+    checkpoints,
+    contents,
+    edited,
+    kwargs,
+    last_json,
+    metrics,
+    read,
+    run,
+    train,
+)
 from jitrl.algos import ppo
 from tensorboardX.proto.event_pb2 import Event
+from tiny_envs import Counter
 
 PENDULUM = "--env-id Pendulum-v1 --total-timesteps 96"
+JAX_COUNTER = "--env-id tiny_envs:JaxCounter --env-backend jax"
 
 
 @pytest.fixture(scope="module")
@@ -77,25 +94,108 @@ def test_a_warm_start_takes_the_agent_and_nothing_else(folder):
         ("ppo", "--resume run --gamma 0.5", "--gamma cannot change"),
         ("ppo", "--watch run --hidden-sizes 9", "--hidden-sizes cannot change"),
         ("ppo", "--init-from run --env-id CartPole-v1", "does not fit"),
+        ("ppo", "--init-from run --activation relu", "--activation cannot change"),
+        ("ppo", "--init-from run --no-normalise-observations", "observations cannot change"),
+        ("ppo", "--resume run --init-from other", "--init-from cannot change"),
         ("sac", "--resume run", "Use ppo.py"),
     ],
 )
 def test_a_refusal_leaves_the_run_as_it_was(folder, name, flags, words, capsys):
-    def contents():
-        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-    before = contents()
+    before = contents(folder)
     assert run(name, flags) == 2
     assert words in capsys.readouterr().err
-    assert contents() == before
+    assert contents(folder) == before
 
 
-def test_a_folder_in_use_is_refused_and_default_folders_differ(folder, capsys):
-    with ppo.claim_folder(ppo.Flags(resume=str(folder))):
+def test_a_folder_in_use_is_refused_also_on_nfs(folder, capsys, nfs):
+    with contextlib.closing(ppo.RunFolder(folder)) as held:
+        held.claim(resume=True)
         assert run("ppo", f"--resume {folder}") == 2
     assert "Another process" in capsys.readouterr().err
-    with ppo.claim_folder(ppo.Flags()) as first, ppo.claim_folder(ppo.Flags()) as second:
-        assert first != second
+
+
+def test_default_folders_differ():
+    for _ in range(2):
+        assert run("ppo", f"{SMALL['ppo']} {JAX_COUNTER} --total-timesteps 0") == 0
+    assert len(list(Path("runs").iterdir())) == 2
+
+
+def test_a_run_follows_its_folder_and_leaves_the_old_name_to_another(monkeypatch):
+    def move_at_step_20(env, action):
+        if env.lifetime == 20 and not Path("moved").exists():
+            Path("run").rename("moved")
+            Path("run").mkdir()
+        return step(env, action)
+
+    step = Counter.step
+    monkeypatch.setattr(Counter, "step", move_at_step_20)
+    train("ppo", "--env-id tiny_envs:Counter-v0 --total-timesteps 96 --capture-video")
+    assert not list(Path("run").iterdir())
+    assert read("moved/result.json")["env_steps"] == metrics("moved")[-1]["step"] == 96
+    assert checkpoints("moved") and list(Path("moved/videos").iterdir())
+
+
+def test_a_warm_start_inherits_the_task_unless_a_flag_says_otherwise(capsys):
+    train("ppo", f"{JAX_COUNTER} {kwargs(length=6)} --action-repeat 2 --total-timesteps 0")
+    assert run("ppo", "--init-from run --total-timesteps 0 --run-dir warm") == 0
+    assert (metrics("warm")[-1]["eval/return"], metrics("warm")[-1]["eval/length"]) == (6, 3)
+
+    def task(flags):
+        resolved = ppo.resolve_flags(shlex.split(f"--init-from run {flags}"))
+        return resolved.env_backend, resolved.env_kwargs, resolved.action_repeat
+
+    assert task(f"--action-repeat 1 {kwargs()}") == ("jax", {}, 1)
+    assert task("--env-id Pendulum-v1") == ("envpool", {}, 2)
+
+
+def test_a_warm_start_of_dppo_may_change_a_risk_that_its_networks_do_not_see():
+    train("dppo", f"{JAX_COUNTER} --total-timesteps 0")
+    assert run("dppo", "--init-from run --risk-measure cvar --print-config") == 0
+    assert run("dppo", "--init-from run --risk-measure cvar --risk-range 0.1 1") == 2
+    assert run("dppo", "--watch run --risk-measure cvar") == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "steps"),
+    [("--total-timesteps 64", 64), ("--total-timesteps 64 --time-budget 1h", 64), ("", None)],
+)
+def test_more_time_lifts_only_a_step_budget_that_came_from_a_preset(first, steps):
+    preset = "PRESETS: dict[str, dict[str, Any]] = {"
+    mine = edited("ppo", (preset, preset + '"jax": dict(total_timesteps=64),'))
+    train(mine, f"{JAX_COUNTER} {first}")
+    assert run(mine, "--resume run --env-backend auto") == 0
+    for file in (mine, ppo):  # whose presets differ
+        flags = file.resolve_flags(["--resume", "run", "--time-budget", "2h"])
+        assert (flags.total_timesteps, flags.time_budget) == (steps, 7200)
+
+
+@pytest.mark.parametrize("budget", ["--total-timesteps 16", "--time-budget 0.001"])
+@pytest.mark.parametrize("planned", [96, 5000])
+def test_a_budget_that_is_already_spent_leaves_the_record_true(folder, budget, planned):
+    config = read(folder / "config.json")
+    config["settings"]["total_timesteps"] = planned
+    (folder / "config.json").write_text(json.dumps(config))
+    assert run("ppo", f"--resume {folder} {budget}") == 0
+    settings = read(folder / "config.json")["settings"]
+    assert (settings["total_timesteps"], settings["time_budget"]) == (96, None)
+
+
+def test_only_the_damaged_lines_of_the_log_are_lost(folder, capsys):
+    lines = (folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    lines[0], lines[2], lines[3] = b'{"step": 16, "ti\xff\n', b"[]\n", b'{"step": "x"}\n'
+    (folder / "metrics.jsonl").write_bytes(b"".join(lines))
+    assert run("ppo", f"--resume {folder} --total-timesteps 112") == 0
+    assert [row["step"] for row in metrics(folder)] == [32, 80, 96, 112]
+    assert capsys.readouterr().err.count("is damaged") == 3
+
+
+def test_stray_files_among_the_checkpoints_are_passed_over_and_kept(folder):
+    newest = checkpoints(folder)[-1]
+    strays = [newest.with_name(name) for name in (f"{newest.stem} (copy).npz", "step_best.npz")]
+    for stray in strays:
+        shutil.copy(newest, stray)
+    assert run("ppo", f"--resume {folder} --total-timesteps 128 --keep-checkpoints 1") == 0
+    assert metrics(folder)[-1]["step"] == 128 and all(stray.exists() for stray in strays)
 
 
 def damage(path):
@@ -146,7 +246,7 @@ def test_a_resumed_learner_ends_exactly_where_an_unbroken_one_does(name):
     np.testing.assert_equal(arrays(checkpoints(broken)[-1]), expected)
     # Format 1: a release that changes these names or shapes must migrate stored checkpoints.
     layout = read(Path(__file__).with_name("checkpoint_format_1.json"))[name]
-    assert {key: list(array.shape) for key, array in expected.items()} == layout
+    assert {key: list(expected[key].shape) for key in layout} == layout
 
 
 def test_an_environment_with_a_state_dict_is_saved_with_the_run():

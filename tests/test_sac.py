@@ -1,3 +1,6 @@
+import contextlib
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -92,12 +95,10 @@ def test_updates_follow_steps_whatever_the_number_of_environments(num_envs):
 def test_the_buffer_is_updated_in_place():
     flags = sac.resolve_flags(f"{SMALL['sac']} {COUNTER} --buffer-size 1e6".split())
     env = sac.Environment(flags, 0)
-    learner, progress = sac.start_learner(flags, env)
-    memory = (
-        sac.Training(flags, env, learner, progress, None, None, 0)
-        .compile(env.reset())
-        .memory_analysis()
-    )
+    with contextlib.closing(sac.RunFolder("run")) as folder:
+        training = sac.Training(flags, env, folder, 0)
+        training.logger.close(0)
+    memory = training.compile(env.reset()).memory_analysis()
     assert memory.alias_size_in_bytes > 14e6
     assert memory.temp_size_in_bytes < 0.5e6  # less than the smallest of its arrays
 
@@ -115,6 +116,28 @@ def test_one_buffer_is_kept_resumed_and_not_needed_for_watching(capsys):
     replay.unlink()
     assert run("sac", f"--watch {folder}") == 0
     assert last_json(capsys)["eval_returns"] == [3, 3]
+
+
+def test_a_buffer_from_another_step_gets_a_warning_with_both_steps(capsys):
+    replay = train("sac", f"{COUNTER} --total-timesteps 48") / "checkpoints" / "replay.npz"
+    shutil.copy(replay, "earlier.npz")
+    assert run("sac", "--resume run --total-timesteps 64") == 0
+    assert "replay.npz" not in capsys.readouterr().err
+    shutil.copy("earlier.npz", replay)
+    assert run("sac", "--resume run") == 0
+    assert "from step 48, the checkpoint from 64" in capsys.readouterr().err
+
+
+def test_the_warm_up_is_random_for_a_new_agent_and_not_for_a_loaded_one():
+    def actions(folder):
+        return arrays(f"{folder}/checkpoints/replay.npz")["replay/rows/action"][:64]
+
+    warm_up = f"{COUNTER} --learning-starts 256 --total-timesteps 128"
+    path = checkpoints(train("sac", warm_up))[-1]
+    assert actions("run").min() < -0.8 and actions("run").max() > 0.8
+    hard_right = {"agent/actor/params/Dense_1/bias": np.float32([3, -9])}
+    np.savez(path, progress="{}", **arrays(path) | hard_right)
+    assert actions(train("sac", f"{warm_up} --init-from run", "warm")).min() > 0.9
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import imageio.v2 as imageio
 import numpy as np
 import pygame
 import pytest
-from helpers import last_json, metrics, read, run, train
+from helpers import SMALL, kwargs, last_json, metrics, read, run, train
 
 COUNTER = "--env-id tiny_envs:Counter-v0 --total-timesteps 32"
 
@@ -59,6 +59,18 @@ def test_wandb_gets_the_metrics_and_the_video_under_one_id_across_a_resume(wandb
     content = b"".join(log.read_bytes() for log in logs)
     for text in ("ppo-tiny_envs:Counter-v0", "train/episode_return", "eval/return", "video-file"):
         assert text.encode() in content
+
+
+@pytest.mark.parametrize(("fault", "status"), [(None, 0), ("raise", 1)])
+def test_wandb_is_told_how_the_run_ended(wandb, fault, status, monkeypatch):
+    def finish(run, exit_code):
+        told.append(exit_code)
+        real_finish(run, exit_code)
+
+    told, real_finish = [], wandb.Run.finish
+    monkeypatch.setattr(wandb.Run, "finish", lambda run, exit_code, **_: finish(run, exit_code))
+    flags = f"{SMALL['ppo']} {COUNTER} --track {kwargs(fault=fault, fault_at=9)}"
+    assert [run("ppo", flags)] == told == [status]
 
 
 @pytest.mark.parametrize("call", ["init", "log"])

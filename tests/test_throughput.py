@@ -12,6 +12,8 @@ from jitrl.throughput import after_warm_up, take_medians
 def test_warm_up_lasts_until_the_first_update():
     rows = [{"step": 1}, {"step": 2, "loss/critic": 0}, {"step": 3, "loss/critic": 0}]
     assert (after_warm_up(rows), after_warm_up(rows[:1])) == (rows[1:], [])
+    rows = [{"step": 1, "train/mean_reward": 0, "train/cost": 0}, {"step": 2, "my_own_name": 0}]
+    assert after_warm_up(rows, ["cost"]) == rows[1:]
 
 
 @pytest.mark.parametrize(("ratio", "limit"), [(0.2, "learner"), (0.8, "simulator")])

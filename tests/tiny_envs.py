@@ -1,7 +1,9 @@
 """Environments whose right answers can be worked out by hand."""
 
+import ctypes
 import os
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import jax
@@ -34,6 +36,11 @@ class Counter(gymnasium.Env):
             raise RuntimeError("the wheels came off")
         if fault == "exit":
             os._exit(3)
+        if fault == "hang":  # in C, where Python's signal handlers cannot run
+            Path("hanging").touch()
+            lock = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.CDLL(None).pthread_mutex_lock(lock)
         done = self.time >= self.length
         info = {"is_success": True, "height": 7.0, "words": "not a number"} if done else {}
         reward = np.inf if fault == "infinity" else 1.0
@@ -119,15 +126,21 @@ class Doomed(Counter):
     def recall(self):
         return self.lifetime
 
+    def restore(self):
+        """There is nothing to it, unless it dies."""
+
 
 class LosingAWorker(gymnasium.vector.AsyncVectorEnv):
     """Only the last worker dies, so the others have answered and are waiting."""
 
-    def __init__(self, num_envs, dies_in):
+    def __init__(self, num_envs, dies_in, render_mode=None):
         super().__init__([Doomed] * (num_envs - 1) + [partial(Doomed, dies_in)], context="spawn")
 
     def state_dict(self):
         return {"lifetimes": self.call("recall")}
+
+    def load_state_dict(self, state):
+        self.call("restore")
 
 
 for env_class in (Counter, Uneven, Spaces):

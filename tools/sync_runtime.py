@@ -1,24 +1,29 @@
-"""Copy the runtime part of ppo.py over that of the other algorithm files.
+"""Copy the vocabulary and the runtime of ppo.py over those of the other algorithm files.
 
 python tools/sync_runtime.py [FOLDER]
 """
 
+import re
 import sys
 from pathlib import Path
 
-BANNER = "# Runtime: the same text in every algorithm file"
+VOCABULARY = re.compile(r"^# ==== Vocabulary.*?(?=^# ==== Algorithm)", re.MULTILINE | re.DOTALL)
+RUNTIME = re.compile(r"^# The contract\..*", re.MULTILINE | re.DOTALL)
 
 
 def sync(folder: Path) -> list[Path]:
     """Returns the files that changed."""
-    _, banner, runtime = (folder / "ppo.py").read_text(encoding="utf-8").partition(BANNER)
-    if not banner:
-        sys.exit(f"error: {folder / 'ppo.py'} has no line that begins with {BANNER!r}.")
+    source = (folder / "ppo.py").read_text(encoding="utf-8")
     changed = []
-    for path in sorted(folder.glob("*.py")):
-        algorithm, banner, copy = path.read_text(encoding="utf-8").partition(BANNER)
-        if banner and copy != runtime:
-            path.write_text(algorithm + banner + runtime, encoding="utf-8")
+    for path in sorted(folder.glob("[a-z]*.py")):
+        text = before = path.read_text(encoding="utf-8")
+        for part in (VOCABULARY, RUNTIME):
+            original, copy = part.search(source), part.search(text)
+            if not (original and copy):
+                sys.exit(f"error: {path} and ppo.py must both have a part like {part.pattern}")
+            text = text[: copy.start()] + original[0] + text[copy.end() :]
+        if text != before:
+            path.write_text(text, encoding="utf-8")
             changed.append(path)
     return changed
 

@@ -33,6 +33,7 @@ def make_folder(flags: Shared, name: str, library: str) -> Path:
     config = {
         "format": 1,
         "algorithm": name,
+        "run_id": read_json(folder / "config.json").get("run_id") or secrets.token_hex(8),
         "settings": flags.resolved() | {"exp_name": flags.exp_name or name},
         "env_backend": flags.env_backend,
         "eval_env_backend": flags.env_backend,

@@ -1,29 +1,41 @@
-"""Find runs, and put together those that differ only in their seed."""
+"""Find runs, count each once, and put together those that differ only in their seed."""
 
 import collections
 import dataclasses
+import functools
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import require
-from ..run_folder import INCIDENTAL, read_json, read_metrics, record_path
+from ..errors import require, warn
+from ..run_folder import INCIDENTAL, Settings, differences, read_json, read_metrics, record_path
 
 FORMAT = 1
 
 
 @dataclasses.dataclass
-class Run:
+class StoredRun:
     folder: Path
     name: str
-    settings: dict[str, Any]
+    settings: Settings
     status: str
     ending: str  # how the driver saw its process end
     result: dict[str, Any]
     series: dict[str, np.ndarray]  # by metric: rows of step, time and value
+    run_id: str | None = None
+    algorithm: str | None = None
+    scripts: tuple[str, ...] = ()  # the hash of each version that trained it, in order
+
+    @functools.cached_property
+    def traits(self) -> dict[str, str]:
+        """All that must be equal for two runs to be pooled, as far as it is known."""
+        traits = {"algorithm": self.algorithm, "script": "+".join(self.scripts)}
+        settings = {key: value for key, value in self.settings.items() if key not in INCIDENTAL}
+        return {key: value for key, value in traits.items() if value} | {
+            f"--{key}": json.dumps(value, sort_keys=True) for key, value in settings.items()
+        }
 
     @property
     def backends(self) -> tuple[str, str]:
@@ -37,18 +49,21 @@ class Run:
         return [key for key in keys if {f"train/{key}", f"eval/{key}"} & self.series.keys()]
 
 
+Run = StoredRun  # its released name
+
+
 @dataclasses.dataclass
 class Group:
     env_id: str
     label: str
-    runs: list[Run]
+    runs: list[StoredRun]
 
     @property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[StoredRun]:
         return [run for run in self.runs if run.status == "finished"]
 
 
-def read_series(folder: Path, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+def read_series(folder: Path, settings: Settings) -> dict[str, np.ndarray]:
     names = ["episode_return", "return", "steps_per_second", "success_rate"]
     names += settings.get("log_info", [])
     rows, series = read_metrics(folder), {}
@@ -58,11 +73,11 @@ def read_series(folder: Path, settings: dict[str, Any]) -> dict[str, np.ndarray]
     return series
 
 
-def load_run(folder: Path) -> Run | None:
+def load_run(folder: Path) -> StoredRun | None:
     config, record = read_json(folder / "config.json"), read_json(record_path(folder))
     settings = config.get("settings") or record.get("settings")
     if not isinstance(settings, dict) or "env_id" not in settings:
-        print(f"warning: {folder} is left out: its config.json is not a run's.", file=sys.stderr)
+        warn(f"{folder} is left out: its config.json is not a run's.")
         return None
     newer = f"{folder} has format {config.get('format')}, not {FORMAT}. Upgrade jitrl."
     require(config.get("format", FORMAT) == FORMAT, newer)
@@ -73,10 +88,49 @@ def load_run(folder: Path) -> Run | None:
     settings = settings | {"seed": record.get("seed", settings.get("seed"))}
     name = str(settings.get("exp_name") or config.get("algorithm"))
     ending = record.get("ending", "")
-    return Run(folder, name, settings, status, ending, result, read_series(folder, settings))
+    script = config.get("script_sha256") or record.get("script_sha256")
+    scripts = (*config.get("earlier_scripts", []), script) if script else ()
+    origin = config.get("run_id"), config.get("algorithm"), scripts
+    series = read_series(folder, settings)
+    return StoredRun(folder, name, settings, status, ending, result, series, *origin)
 
 
-def find_runs(roots: list[Path]) -> list[Run]:
+def timeline(run: StoredRun) -> np.ndarray:
+    """The step and the time of each row, which no other run repeats."""
+    return run.series.get("train/steps_per_second", np.empty((0, 3)))[:, :2]
+
+
+def is_copy(run: StoredRun, other: StoredRun) -> bool:
+    """Of `other`, or of what that was earlier. Copies that have gone separate ways are two runs."""
+    is_behind = np.array_equal(timeline(run), timeline(other)[: len(timeline(run))])
+    if run.run_id:
+        return run.run_id == other.run_id and (is_behind or run.traits == other.traits)
+    same_result = run.status != "finished" or run.result == other.result
+    same_script = not run.scripts or run.scripts == other.scripts
+    alike = same_result and same_script and not differences(run.settings, other.settings)
+    return is_behind and alike
+
+
+def without_copies(runs: list[StoredRun]) -> list[StoredRun]:
+    """Of a run that is found twice, the folder that has come furthest counts."""
+
+    def advance(run: StoredRun) -> tuple[int, bool, bool]:
+        return len(timeline(run)), run.status == "finished", bool(run.run_id)
+
+    kept: dict[tuple[str, ...], list[StoredRun]] = collections.defaultdict(list)
+    copies = set()
+    for run in sorted(runs, key=advance, reverse=True):
+        namesakes = kept[run.settings["env_id"], run.name, str(run.settings["seed"])]
+        if any(is_copy(run, other) for other in namesakes):
+            copies.add(run.folder)
+        else:
+            namesakes.append(run)
+    if copies:
+        warn(f"Copies of other runs are left out: {len(copies)}, such as {min(copies)}.")
+    return [run for run in runs if run.folder not in copies]
+
+
+def find_runs(roots: list[Path]) -> list[StoredRun]:
     folders: dict[Path, Path] = {}
     for root in roots:
         require(root.is_dir(), f"{root} is not a folder.")
@@ -86,10 +140,10 @@ def find_runs(roots: list[Path]) -> list[Run]:
         folders |= {folder.resolve(): folder for folder in found}
     runs = [run for folder in sorted(folders.values()) if (run := load_run(folder))]
     require(runs, f"There is no run in {', '.join(map(str, roots))}.")
-    return runs
+    return without_copies(runs)
 
 
-def label_with_source(run: Run) -> str:
+def label_with_source(run: StoredRun) -> str:
     """A result from a JAX simulator is never shown as if it came from the original."""
     training, evaluation = run.backends
     if training != evaluation:
@@ -97,21 +151,54 @@ def label_with_source(run: Run) -> str:
     return f"{run.name} (JAX simulator)" if training == "jax" else run.name
 
 
-def split_by_settings(env_id: str, label: str, runs: list[Run]) -> list[Group]:
-    """Runs of one name but different settings get groups of their own, named by the difference."""
-    values = collections.defaultdict(set)
-    for run in runs:
-        for key, value in run.settings.items():
-            values[key].add(json.dumps(value, sort_keys=True))
-    varying = [key for key in values if len(values[key]) > 1 and key not in INCIDENTAL]
-    groups = collections.defaultdict(list)
-    for run in runs:
-        details = [f"{key}={run.settings.get(key)}" for key in varying]
-        groups[" ".join([label, *details])].append(run)
-    return [Group(env_id, name, members) for name, members in sorted(groups.items())]
+def describe(run: StoredRun, trait: str) -> str:
+    if trait == "script":
+        return "script=" + ("+".join(version[:8] for version in run.scripts) or "unknown")
+    if trait == "algorithm":
+        return f"algorithm={run.algorithm}"
+    return f"{trait[2:]}={run.settings.get(trait[2:])}"
 
 
-def group_runs(runs: list[Run]) -> list[Group]:
+def first_alike(run: StoredRun, runs: list[StoredRun]) -> StoredRun:
+    """A run that has not started goes with the first that agrees with all that is known of it."""
+    if run.algorithm or run.status == "finished":
+        return run
+    started = (other for other in runs if other.algorithm)
+    return next((other for other in started if run.traits.items() <= other.traits.items()), run)
+
+
+def traits_that_differ(runs: list[StoredRun]) -> list[str]:
+    """As few as tell these apart: another algorithm implies another script, and other flags."""
+    names = list(dict.fromkeys(name for run in runs for name in run.traits))
+    shared = [name for name in names if len({r.traits[name] for r in runs if name in r.traits}) > 1]
+    brief = [name for name in shared if name != "script" or "algorithm" not in shared]
+    every = [name for name in names if len({run.traits.get(name) for run in runs}) > 1]
+    for varying in (brief, shared):
+        if len({tuple(map(run.traits.get, varying)) for run in runs}) == len(runs):
+            return varying
+    return every
+
+
+def split_by_settings(env_id: str, label: str, runs: list[StoredRun]) -> list[Group]:
+    """Runs of one name get a group for each algorithm, script and settings, named to say so."""
+    members, examples = collections.defaultdict(list), {}
+    for run in runs:
+        example = first_alike(run, runs)
+        key = frozenset(example.traits.items())
+        examples[key] = example
+        members[key].append(run)
+    varying = traits_that_differ(list(examples.values()))
+    groups = [
+        Group(env_id, " ".join([label, *(describe(run, trait) for trait in varying)]), members[key])
+        for key, run in examples.items()
+    ]
+    for group in groups:
+        if len({str(run.settings["seed"]) for run in group.runs}) < len(group.runs):
+            warn(f"{group.label} on {env_id} has a seed twice, so its runs are not independent.")
+    return sorted(groups, key=lambda group: group.label)
+
+
+def group_runs(runs: list[StoredRun]) -> list[Group]:
     named = collections.defaultdict(list)
     for run in runs:
         named[run.settings["env_id"], label_with_source(run)].append(run)

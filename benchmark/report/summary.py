@@ -8,7 +8,7 @@ import numpy as np
 
 from ..tables import Rows
 from .estimates import Estimate, estimate
-from .loading import Group, Run
+from .loading import Group, StoredRun
 
 KNOWN_TARGETS: dict[str, float] = {
     "BipedalWalker-v3": 300,
@@ -19,7 +19,7 @@ KNOWN_TARGETS: dict[str, float] = {
 }
 
 
-def seconds_to_target(run: Run, target: float) -> float:
+def seconds_to_target(run: StoredRun, target: float) -> float:
     """When an evaluation, or the mean of recent training episodes, first reached the target."""
     training, evaluation = run.backends
     keys = ["eval/return", *(["train/episode_return"] if training == evaluation else [])]
@@ -29,7 +29,7 @@ def seconds_to_target(run: Run, target: float) -> float:
     return float(min((each[0] for each in times if each.size), default=math.inf))
 
 
-def steps_per_second(run: Run) -> float | None:
+def steps_per_second(run: StoredRun) -> float | None:
     rates = run.series.get("train/steps_per_second")
     return None if rates is None else float(np.median(rates[:, 2]))
 
@@ -44,7 +44,7 @@ def finite(value: Any) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def last_info_values(run: Run) -> dict[str, float]:
+def last_info_values(run: StoredRun) -> dict[str, float]:
     keys = [f"{side}/{key}" for key in run.info_keys for side in ("train", "eval")]
     return {key: float(run.series[key][-1, 2]) for key in keys if key in run.series}
 

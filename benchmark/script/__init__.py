@@ -1,0 +1,1 @@
+"""An algorithm file as the driver and the tools see it: its versions, its flags and its module."""
