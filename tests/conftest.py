@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 
 # Set before JAX starts. Tests spend their time compiling, and unoptimised code compiles sooner.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jax").startswith("0.10."):  # Later ones have only the slower kind.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Many tests compile the same programs. Workers and child processes inherit the first one's cache.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     CACHE = tempfile.TemporaryDirectory(prefix="jitrl-tests-")

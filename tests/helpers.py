@@ -27,7 +27,7 @@ SMALL = {
 
 
 def run(name, flags):
-    """Run an algorithm file, by its name or as a module, in this process, and return its exit status."""
+    """Run an algorithm, named or as a module, in this process. Returns its exit status."""
     try:
         return ALGORITHMS.get(name, name).main(shlex.split(flags))
     except SystemExit as ending:

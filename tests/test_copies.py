@@ -1,6 +1,7 @@
 """A user edits a copy of a file: what is accepted, what is refused, and what is kept."""
 
 import hashlib
+import re
 from pathlib import Path
 
 import numpy as np
@@ -143,3 +144,15 @@ def test_the_script_says_which_of_its_flags_take_lists():
     plan = make_plan(None, {"algorithms": ["mine.py"], "env_ids": ["A"]}, flags)
     assert [each.name for each in plan.experiments] == ["mine gamma=0", "mine gamma=1"]
     assert "--critic-sizes 256 128 --span 1 2" in " ".join(plan.experiments[0].arguments(1))
+
+
+def test_the_manual_s_change_gives_each_state_its_own_deviation():
+    manual = (Path(__file__).parent.parent / "docs" / "changing-a-file.md").read_text()
+    old, new, field = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    mine = edited("ppo", (old, new), setting(field.strip()))
+    folder = train(mine, f"{COUNTER} --log-std-reach 1")
+    flags = mine.resolve_flags(["--watch", "run"])
+    env = mine.make_evaluation_env(flags)
+    policy, _ = mine.predict(flags, env, mine.load_agent(folder, flags, env)[0], np.eye(2)[:, :1])
+    assert policy.log_std[0] != policy.log_std[1]
+    assert metrics(folder)[0]["loss/entropy"] == pytest.approx(1.419 - 0.5, abs=0.05)

@@ -154,8 +154,8 @@ class JaxCounter:
 
     default_params = None
 
-    def __init__(self, length=3, ending="truncated", blind=False):
-        self.length, self.ending, self.blind = length, ending, blind
+    def __init__(self, length=3, ending="truncated", blind=False, pay=1.0):
+        self.length, self.ending, self.blind, self.pay = length, ending, blind, pay
 
     def observation_space(self, params):
         return spaces.Box(0, 1000, (1,))
@@ -168,7 +168,7 @@ class JaxCounter:
 
     def advance(self, key, state, action):
         """The next state, the reward, and whether the episode is over."""
-        return state + 1, jnp.float32(1), state[0] + 1 >= self.length
+        return state + 1, jnp.float32(self.pay), state[0] + 1 >= self.length
 
     def step(self, key, state, action, params):
         final, reward, done = self.advance(key, state, action)
