@@ -73,6 +73,7 @@ class Settings:
     normalise_returns: bool = True  # divide rewards by the running deviation of the return
     reward_clip: Positive | None = None  # train on rewards within plus or minus this
     final_reward_clip: Positive | None = None  # that clip moves geometrically to this at the end
+    scaled_reward_clip: Positive | None = None  # a clip on rewards after they are normalised
 
     def check(self) -> None:
         require(
@@ -186,7 +187,7 @@ class Moments(NamedTuple):
 
     @property
     def deviation(self) -> Array:
-        return jnp.sqrt(self.variance + 1e-8)
+        return jnp.sqrt(self.variance + 1e-36)  # Any higher floor would hide a small unit.
 
     def standardise(self, values: Array) -> Array:
         return jnp.clip((values - self.mean) / self.deviation, -10, 10)
@@ -195,7 +196,8 @@ class Moments(NamedTuple):
         """values: (*valid.shape, *mean.shape)."""
         weights = valid / jnp.maximum(valid.sum(), 1)
         average = partial(jnp.tensordot, weights, axes=valid.ndim, precision="highest")
-        mean = average(values)
+        first = values[(0,) * valid.ndim]  # Measured from this, a constant has no rounding error.
+        mean = first + average(values - first)
         variance = average((values - mean) ** 2)
         samples = self.samples + valid.sum()
         share, shift = valid.sum() / jnp.maximum(samples, 1), mean - self.mean
@@ -560,7 +562,12 @@ def scale_rewards(
     total, returns = jax.lax.scan(accumulate, total, (rewards, steps.valid))
     moments = learner.agent.return_moments.update(returns, steps.valid)
     agent = learner.agent._replace(return_moments=moments)
-    rewards = jnp.clip(rewards / moments.deviation, -10, 10)
+    # Returns far from 0, such as 1000 ± 1, are out of a critic's reach. Taking a constant off every
+    # state's value brings them near, and changes no action's advantage.
+    excess = moments.mean - jnp.clip(moments.mean, -5 * moments.deviation, 5 * moments.deviation)
+    rewards -= excess * jnp.where(steps.terminated, 1, 1 - settings.gamma)
+    limit = settings.scaled_reward_clip or math.inf
+    rewards = jnp.clip(rewards / moments.deviation, -limit, limit)
     return learner._replace(agent=agent, discounted_return=total), rewards
 
 
@@ -714,7 +721,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A stored run that lacks one of these settings behaved as it does with this value.
-LEGACY: dict[str, Any] = {}
+LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 
 # /// script
 # requires-python = ">=3.11,<3.13"
@@ -1455,7 +1462,10 @@ class RunFolder:
             try:
                 with path.open("rb") as file, np.load(file) as archive:  # It tests the checksums.
                     counters = json.loads(str(archive["progress"]), object_hook=untag_array)
-                    return dict(archive), Progress(**counters)
+                    arrays = dict(archive)
+                if "probe/actions" not in arrays:  # Files from before it added this at each use.
+                    arrays |= {k: v + 1e-8 for k, v in arrays.items() if k.endswith("/variance")}
+                return arrays, Progress(**counters)
             except DAMAGE as error:
                 warn(f"{path} is damaged ({error}).")
         raise UsageError(f"{self.name} has no older checkpoint. Restore the damaged, or delete it.")

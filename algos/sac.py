@@ -1,11 +1,15 @@
 """SAC: Soft Actor-Critic with a learned temperature.
 
-Haarnoja et al., 2018 (arXiv 1812.05905), whose equation numbers are used below. Departures from the
-paper: targets sum n rewards, the actor is updated less often than the critics, the critics' layers
-and the observations are normalised, learning rates anneal, and steps and updates come in bursts.
+Haarnoja et al., 2018 (arXiv 1812.05905), whose equation numbers are used below. Departures from it:
+- Targets sum n rewards (D4PG, arXiv 1804.08617), and the actor lags the critics (TD3, 1802.09477).
+- Observations and the critics' layers are normalised, and weights decay (Simba, 2410.09754).
+- Rewards are scaled by the returns seen so far, and learning rates anneal (SimbaV2, 2502.15280).
+- Exploration noise is held for a random number of steps (ez-greedy, 2006.01782; FlashSAC).
+- DeepMind Control, where no episode ends in a fall, has one critic and not two (Simba).
+- Steps and updates come in bursts, so that each burst is one call of compiled code.
 
-    python sac.py --env-id CartpoleSwingup-v1
-    python sac.py --env-id WalkerWalk-v1 --action-repeat 2 --time-budget 10m --run-dir runs/walker
+    python sac.py --env-id CartpoleSwingup-v1 --time-budget 1m
+    python sac.py --env-id WalkerWalk-v1 --time-budget 10m --run-dir runs/walker
     python sac.py --watch runs/walker --capture-video
 """
 
@@ -45,25 +49,29 @@ ALGORITHM = "sac"
 @dataclasses.dataclass(frozen=True)
 class Settings:
     num_envs: Count = 16  # environments stepped together
-    num_steps: Count = 8  # steps of each environment between bursts of updates
-    updates_per_step: Positive = 0.125  # critic updates for each step of an environment
-    batch_size: Count = 256  # transitions in an update
+    num_steps: Count = 16  # steps of each environment between bursts of updates
+    updates_per_step: Positive = 0.5  # critic updates for each step of an environment
+    batch_size: Count = 128  # transitions in an update
     buffer_size: Count = 1_000_000  # steps that the replay buffer holds
     learning_starts: Whole = 5000  # steps before the first update; a new agent acts at random
-    learning_rate: Positive = 1e-3  # Adam's step size at the start
+    learning_rate: Positive = 2e-3  # Adam's step size at the start
     policy_lr: Positive | None = None  # the actor's step size, if not --learning-rate
     q_lr: Positive | None = None  # the critics' and the temperature's, if not --learning-rate
     anneal_lr: bool = True  # lower the learning rates to zero as the budget is spent
     gamma: Fraction = 0.99  # discount factor
     n_step: Count = 3  # rewards summed before a target bootstraps
-    tau: Fraction = 0.01  # how far the target critics move to the critics at each update
+    tau: Fraction = 0.02  # how far the target critics move to the critics at each update
     policy_frequency: Count = 2  # policy delay: critic updates for each actor update
-    alpha: Positive = 0.05  # the temperature, or its starting value when it is learned
+    alpha: Positive = 0.01  # the temperature, or its starting value when it is learned
     autotune: bool = True  # learn the temperature
-    target_entropy_scale: Number = 1.0  # aim at an entropy of minus this for each action
+    target_entropy_scale: Number = 0.5  # aim at an entropy of minus this for each action
     hidden_sizes: tuple[Count, ...] = (128, 128)  # layer widths of the actor, and of each critic
     normalise_observations: bool = True  # by their running mean and deviation
     reward_clip: Positive | None = None  # train on rewards within plus or minus this
+    normalise_returns: bool = True  # scale rewards so that values lie within plus or minus 5
+    noise_hold: Count = 64  # the most steps for which one draw of exploration noise is kept
+    num_critics: Count = 2  # the least of their values counts
+    weight_decay: NonNegative = 0.1  # as in AdamW
 
     def check(self) -> None:
         rows = max(math.ceil(self.learning_starts / self.num_envs), self.num_steps + self.n_step)
@@ -75,7 +83,7 @@ class Settings:
 
     def tied_to_weights(self) -> list[str]:
         """The settings without which trained weights would mean something else."""
-        return ["hidden_sizes", "normalise_observations"]
+        return ["hidden_sizes", "normalise_observations", "normalise_returns", "num_critics"]
 
 
 # ==== Vocabulary: what an algorithm is handed. It is the same text in every algorithm file ========
@@ -148,7 +156,7 @@ class Moments(NamedTuple):
 
     @property
     def deviation(self) -> Array:
-        return jnp.sqrt(self.variance + 1e-8)
+        return jnp.sqrt(self.variance + 1e-36)  # Any higher floor would hide a small unit.
 
     def standardise(self, values: Array) -> Array:
         return jnp.clip((values - self.mean) / self.deviation, -10, 10)
@@ -157,7 +165,8 @@ class Moments(NamedTuple):
         """values: (*valid.shape, *mean.shape)."""
         weights = valid / jnp.maximum(valid.sum(), 1)
         average = partial(jnp.tensordot, weights, axes=valid.ndim, precision="highest")
-        mean = average(values)
+        first = values[(0,) * valid.ndim]  # Measured from this, a constant has no rounding error.
+        mean = first + average(values - first)
         variance = average((values - mean) ** 2)
         samples = self.samples + valid.sum()
         share, shift = valid.sum() / jnp.maximum(samples, 1), mean - self.mean
@@ -252,20 +261,35 @@ class Actor(nn.Module):
 
 
 class TwinCritics(nn.Module):
-    """(batch, features) and (batch, actions) -> two independent Q-values, (2, batch)."""
+    """(batch, features) and (batch, actions) -> independent Q-values, (critics, batch)."""
 
     settings: Settings
 
     @nn.compact
     def __call__(self, observation: Array, action: Array) -> Array:
+        # With no bias, the normalisation would leave only the input's direction, and not its size.
+        layer = partial(nn.Dense, kernel_init=scaled(1.0), bias_init=nn.initializers.normal(0.5))
         values = []
-        for _ in range(2):
+        for _ in range(self.settings.num_critics):
             features = jnp.concatenate([observation, action], axis=-1)
             for size in self.settings.hidden_sizes:
-                features = nn.Dense(size, kernel_init=scaled(1.0))(features)
-                features = nn.relu(nn.RMSNorm(use_scale=False)(features))
-            values.append(nn.Dense(1, kernel_init=scaled(1.0))(features)[:, 0])
+                features = nn.relu(nn.RMSNorm(use_scale=False)(layer(size)(features)))
+            values.append(nn.Dense(1, kernel_init=scaled(0.1))(features)[:, 0])
         return jnp.stack(values)
+
+
+class RewardScale(NamedTuple):
+    """Statistics of the discounted return, from an episode's start up to each step."""
+
+    moments: Moments
+    largest: Array
+
+    def update(self, returns: Array, valid: Array) -> RewardScale:
+        largest = jnp.maximum(self.largest, abs(returns).max())
+        return RewardScale(self.moments.update(returns, valid), largest)
+
+    def apply(self, rewards: Array) -> Array:
+        return rewards / jnp.maximum(self.moments.deviation, self.largest / 5)
 
 
 class Agent(NamedTuple):
@@ -276,6 +300,17 @@ class Agent(NamedTuple):
     target_critics: Weights
     log_temperature: Array
     observation_moments: Moments
+    reward_scale: RewardScale | None = None
+
+
+class Noise(NamedTuple):
+    """Standard normal noise for each environment, and for how many steps it is to be used."""
+
+    value: Array
+    steps_left: Array
+
+    def advance(self, fresh: Noise) -> Noise:
+        return select(self.steps_left > 1, Noise(self.value, self.steps_left - 1), fresh)
 
 
 class Row(NamedTuple):
@@ -345,20 +380,22 @@ class Learner(NamedTuple):
     replay: Replay
     key: Array
     has_policy: Array | bool = False  # until it has, the warm-up acts at random
+    noise: Noise | None = None
+    discounted_return: Array | float = 0.0  # of each environment's episode so far
 
 
 def td_target(batch: Batch, next_q: Array, next_log_probability: Array, alpha: Array) -> Array:
-    """y = r + gamma^n (min Q'(s', a') - alpha log pi(a'|s')). next_q: (2, batch)."""
+    """y = r + gamma^n (min Q'(s', a') - alpha log pi(a'|s')). next_q: (critics, batch)."""
     return batch.reward + batch.discount * (next_q.min(axis=0) - alpha * next_log_probability)
 
 
 def critic_loss(q: Array, target: Array, valid: Array) -> Array:
-    """Equation 5, summed over both critics. q: (2, batch)."""
+    """Equation 5, summed over the critics. q: (critics, batch)."""
     return 0.5 * masked_mean(jnp.sum((q - target) ** 2, axis=0), valid)
 
 
 def actor_loss(q: Array, log_probability: Array, alpha: Array, valid: Array) -> Array:
-    """Equation 9, at actions drawn from the policy. q: (2, batch)."""
+    """Equation 9, at actions drawn from the policy. q: (critics, batch)."""
     return masked_mean(alpha * log_probability - q.min(axis=0), valid)
 
 
@@ -382,9 +419,10 @@ ADAM = optax.scale_by_adam()
 
 
 def descend(
-    weights: Weights, gradients: Weights, state: optax.OptState, rate: Array
+    weights: Weights, gradients: Weights, state: optax.OptState, rate: Array, decay: float = 0.0
 ) -> tuple[Any, Any]:
     direction, state = ADAM.update(gradients, state)
+    direction = optax.tree.add_scale(direction, decay, weights)
     return optax.tree.add_scale(weights, -rate, direction), state
 
 
@@ -398,12 +436,14 @@ def init_agent(settings: Settings, env: Spaces, key: Array) -> Agent:
     observation, action = jnp.zeros((1, *env.observation_shape)), jnp.zeros((1, env.action_size))
     actor_key, critic_key = jax.random.split(key)
     critics = TwinCritics(settings).init(critic_key, observation, action)
+    reward_scale = RewardScale(Moments.empty(()), largest=jnp.zeros(()))
     return Agent(
         actor=Actor(settings, env.action_size).init(actor_key, observation),
         critics=critics,
         target_critics=critics,
         log_temperature=jnp.float32(math.log(settings.alpha)),
         observation_moments=Moments.empty(env.observation_shape),
+        reward_scale=reward_scale if settings.normalise_returns else None,
     )
 
 
@@ -423,6 +463,7 @@ def init_replay(settings: Settings, env: Spaces) -> Replay:
 def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> Learner:
     if not settings.autotune:
         agent = agent._replace(log_temperature=jnp.float32(math.log(settings.alpha)))
+    zeros = jnp.zeros(settings.num_envs)
     return Learner(
         agent=agent,
         actor_optimiser=ADAM.init(agent.actor),
@@ -432,6 +473,8 @@ def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> L
         replay=init_replay(settings, env),
         key=key,
         has_policy=agent.observation_moments.samples > 0,
+        noise=Noise(jnp.zeros((settings.num_envs, env.action_size)), steps_left=zeros),
+        discounted_return=zeros,
     )
 
 
@@ -460,30 +503,53 @@ def is_warm(settings: Settings, replay: Replay) -> Array:
     return has_a_window & (replay.filled * settings.num_envs >= settings.learning_starts)
 
 
+def draw_noise(settings: Settings, env: Spaces, key: Array) -> Noise:
+    """A fresh draw for each step of a burst. One in k is to be held for k steps or more."""
+    shape = (settings.num_steps, settings.num_envs)
+    steps = jnp.floor(jax.random.pareto(jax.random.fold_in(key, 1), 1.0, shape))
+    value = jax.random.normal(key, (*shape, env.action_size))
+    return Noise(value, jnp.minimum(steps, settings.noise_hold))
+
+
+def update_statistics(settings: Settings, learner: Learner, rows: Row, acted: Array) -> Learner:
+    """rows: (time, envs, ...). `acted` is false where the environment ignored a row's action."""
+
+    def accumulate(total: Array, row: Row) -> tuple[Array, Array]:
+        total = jnp.where(row.valid, settings.gamma * total + row.reward, 0)
+        return total, total
+
+    total, returns = jax.lax.scan(accumulate, jnp.asarray(learner.discounted_return), rows)
+    agent = learner.agent
+    agent = agent._replace(
+        observation_moments=agent.observation_moments.update(rows.observation, acted),
+        reward_scale=agent.reward_scale and agent.reward_scale.update(returns, rows.valid),
+    )
+    return learner._replace(agent=agent, discounted_return=total)
+
+
 def collect(
     settings: Settings, env: Simulator, learner: Learner, state: EnvState, key: Array
 ) -> tuple[Learner, EnvState, TimeStep]:
-    """Take a burst of steps into the replay buffer and the observation statistics."""
+    """Take a burst of steps into the replay buffer and the statistics."""
     agent, has_policy = learner.agent, learner.has_policy | is_warm(settings, learner.replay)
+    limit = settings.reward_clip or math.inf
 
-    def step(state: EnvState, noise: Array) -> tuple[EnvState, Any]:
-        last = state.last
+    def step(carry: tuple[EnvState, Any], fresh: Noise) -> tuple[Any, tuple[Row, TimeStep]]:
+        state, noise = carry
+        last, noise = state.last, noise.advance(fresh)
         features = normalise(settings, agent, last.observation)
-        action, _ = policy(settings, env, agent.actor, features).sample(noise)
-        uniform = jax.lax.erf(noise / math.sqrt(2))  # from -1 to 1
+        action, _ = policy(settings, env, agent.actor, features).sample(noise.value)
+        uniform = jax.lax.erf(noise.value / math.sqrt(2))  # from -1 to 1
         action = jnp.where(has_policy, action, uniform)
-        limit = settings.reward_clip or math.inf
         reward = jnp.clip(last.reward, -limit, limit)
         row = Row(last.observation, reward, last.terminated, last.valid, action)
         state = env.step(state, action)
-        return state, (row, state.last)
+        return (state, noise), (row, state.last)
 
-    noises = jax.random.normal(key, (settings.num_steps, settings.num_envs, env.action_size))
-    state, (rows, steps) = jax.lax.scan(step, state, noises)
-    moments = agent.observation_moments.update(rows.observation, steps.valid)
-    agent = agent._replace(observation_moments=moments)
-    learner = learner._replace(agent=agent, replay=learner.replay.add(rows), has_policy=has_policy)
-    return learner, state, steps
+    fresh = draw_noise(settings, env, key)
+    (state, noise), (rows, steps) = jax.lax.scan(step, (state, learner.noise), fresh)
+    learner = learner._replace(replay=learner.replay.add(rows), has_policy=has_policy, noise=noise)
+    return update_statistics(settings, learner, rows, steps.valid), state, steps
 
 
 def update_critics(
@@ -500,7 +566,8 @@ def update_critics(
         return critic_loss(q, target, batch.valid), masked_mean(q.mean(axis=0), batch.valid)
 
     (value, mean_q), gradients = jax.value_and_grad(loss, has_aux=True)(agent.critics)
-    critics, optimiser = descend(agent.critics, gradients, learner.critic_optimiser, rate)
+    optimiser, decay = learner.critic_optimiser, settings.weight_decay
+    critics, optimiser = descend(agent.critics, gradients, optimiser, rate, decay)
     targets = optax.incremental_update(critics, agent.target_critics, settings.tau)
     agent = agent._replace(critics=critics, target_critics=targets)
     metrics = {"loss/critic": value, "loss/mean_q": mean_q}
@@ -519,7 +586,8 @@ def update_actor(
         return value, -masked_mean(log_probability, batch.valid)
 
     (value, entropy), gradients = jax.value_and_grad(loss, has_aux=True)(agent.actor)
-    actor, optimiser = descend(agent.actor, gradients, learner.actor_optimiser, rate)
+    optimiser, decay = learner.actor_optimiser, settings.weight_decay
+    actor, optimiser = descend(agent.actor, gradients, optimiser, rate, decay)
     learner = learner._replace(agent=agent._replace(actor=actor), actor_optimiser=optimiser)
     return learner, {"loss/actor": value, "loss/entropy": entropy}
 
@@ -544,7 +612,9 @@ def update(
     key, batch_key, noise_key = jax.random.split(learner.key, 3)
     delay, (policy_lr, q_lr) = settings.policy_frequency, learning_rates(settings, spent)
     samples = learner.replay.sample(settings, delay * settings.batch_size, batch_key)
+    scale = learner.agent.reward_scale
     samples = samples._replace(
+        reward=scale.apply(samples.reward) if scale else samples.reward,
         observation=normalise(settings, learner.agent, samples.observation),
         next_observation=normalise(settings, learner.agent, samples.next_observation),
     )
@@ -604,31 +674,7 @@ def require_memory(settings: Settings, env: Spaces) -> None:
 # A preset applies when each word of its name is the run's environment id, envpool family, backend
 # or device. Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
-    "Pendulum-v1": dict(total_timesteps=60_000),
-    "CartpoleSwingup-v1": dict(
-        total_timesteps=200_000,
-        action_repeat=4,
-        num_steps=16,
-        updates_per_step=0.25,
-        batch_size=128,
-        hidden_sizes=(64, 64),
-        learning_rate=2e-3,
-        gamma=0.97,
-        n_step=2,
-        tau=0.02,
-        alpha=1.0,  # A cold start can settle for a slow swing.
-    ),
-    "CheetahRun-v1": dict(
-        total_timesteps=900_000,
-        action_repeat=4,
-        num_steps=16,
-        updates_per_step=0.25,
-        batch_size=128,
-        learning_rate=2e-3,
-        gamma=0.97,
-        n_step=1,
-        tau=0.02,
-    ),
+    "dmc": dict(action_repeat=2, num_critics=1, gamma=0.98),
     "BipedalWalker-v3": dict(
         total_timesteps=650_000,
         num_steps=16,
@@ -646,7 +692,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A stored run that lacks one of these settings behaved as it does with this value.
-LEGACY: dict[str, Any] = {}
+LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_decay=0.0)
 
 # /// script
 # requires-python = ">=3.11,<3.13"
@@ -1387,7 +1433,10 @@ class RunFolder:
             try:
                 with path.open("rb") as file, np.load(file) as archive:  # It tests the checksums.
                     counters = json.loads(str(archive["progress"]), object_hook=untag_array)
-                    return dict(archive), Progress(**counters)
+                    arrays = dict(archive)
+                if "probe/actions" not in arrays:  # Files from before it added this at each use.
+                    arrays |= {k: v + 1e-8 for k, v in arrays.items() if k.endswith("/variance")}
+                return arrays, Progress(**counters)
             except DAMAGE as error:
                 warn(f"{path} is damaged ({error}).")
         raise UsageError(f"{self.name} has no older checkpoint. Restore the damaged, or delete it.")

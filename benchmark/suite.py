@@ -200,10 +200,13 @@ def plan_experiments(suite: dict[str, Any], folder: Path, overrides: Flags) -> l
         known = isinstance(pairs, dict) and set(pairs) <= set(suite.get("listed", pairs))
         require(known, f"{env_id} has flags for an algorithm that the suite does not list.")
         by_both = with_underscores(pairs.get(algorithm, {}), algorithm)
+        if by_both.pop("skip", False):
+            continue
         script = find_script(str(by_algorithm.pop("script", algorithm)), folder)
         layers = [*shared, by_algorithm, by_env, by_both, overrides]
         experiments += expand(Path(algorithm).name.removesuffix(".py"), script, env_id, layers, ask)
 
+    require(experiments, "The suite skips every one of these algorithms on these environments.")
     seen = set()
     for experiment in experiments:
         twice = f"{experiment.name} on {experiment.env_id} comes twice. Remove or rename one."

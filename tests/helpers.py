@@ -22,7 +22,8 @@ TINY = "--num-envs 2 --num-steps 8 --hidden-sizes 8 --eval-episodes 2 --log-ever
 SMALL = {
     "ppo": f"{TINY} --num-minibatches 2 --update-epochs 1",
     "dppo": f"{TINY} --num-minibatches 2 --update-epochs 1 --num-quantiles 4",
-    "sac": f"{TINY} --learning-starts 32 --batch-size 8 --buffer-size 512 --policy-frequency 1",
+    "sac": f"{TINY} --learning-starts 32 --batch-size 8 --buffer-size 512 --policy-frequency 1 "
+    "--updates-per-step 0.125",
 }
 
 

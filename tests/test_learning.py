@@ -23,6 +23,7 @@ def test_a_time_limit_is_not_the_end_of_the_world(name, ending, value):
     own = "--no-normalise-returns --gae-lambda 1 --num-steps 12"  # two whole episodes
     if name == "sac":
         own = "--alpha 1e-6 --no-autotune --n-step 5 --tau 0.1 --updates-per-step 0.25"
+        own += " --no-normalise-returns --weight-decay 0"
     elif name == "dppo":
         own += " --value-lambda 1 --num-quantiles 5"
     options = kwargs(length=5, ending=ending, blind=True)
@@ -38,19 +39,28 @@ def test_a_time_limit_is_not_the_end_of_the_world(name, ending, value):
     [
         ("ppo", "--env-id CartPole-v1 --total-timesteps 40000", 200),  # 22 at random
         ("dppo", "--env-id CartPole-v1 --total-timesteps 40000 --num-quantiles 8", 200),
-        (
-            "sac",
-            "--env-id Pendulum-v1 --total-timesteps 24000 --learning-starts 1000 --batch-size 64 "
-            "--hidden-sizes 32 32 --learning-rate 5e-3 --updates-per-step 0.25 --gamma 0.95 "
-            "--tau 0.05",
-            -400,  # -1200 at random
-        ),
     ],
-    ids=list(ALGORITHMS),
+    ids=["ppo", "dppo"],
 )
 def test_a_short_run_on_envpool_learns(name, flags, least):
     assert run(name, f"{flags} --run-dir run") == 0
     assert read("run/result.json")["eval_return_mean"] > least
+
+
+@pytest.mark.parametrize("units", [dict(reward=1e-3, unit=1e-6), dict(reward=1e3, offset=500)])
+def test_sac_swings_the_pendulum_up_whatever_the_units(units):
+    flags = f"--env-id tiny_envs:RescaledPendulum-v0 {kwargs(**units)} --total-timesteps 16000"
+    flags += " --learning-starts 2000 --batch-size 64 --hidden-sizes 32 32 --learning-rate 5e-3"
+    assert run("sac", f"{flags} --gamma 0.95 --tau 0.05 --run-dir run") == 0
+    assert read("run/result.json")["eval_return_mean"] / units["reward"] > -400  # -1200 at random
+
+
+@pytest.mark.parametrize("name", ["ppo", "dppo"])
+@pytest.mark.parametrize("base", [10, -5000])
+def test_the_best_arm_is_found_whatever_all_arms_pay(name, base):
+    task = f"--env-id tiny_envs:Arms --env-backend jax {kwargs(base=base)} --num-envs 16"
+    folder = train(name, f"{task} --learning-rate 0.02 --total-timesteps 16000 --eval-episodes 20")
+    assert read(folder / "result.json")["eval_return_mean"] == base + 1
 
 
 @pytest.mark.parametrize(

@@ -113,3 +113,22 @@ def test_moments_survive_a_large_mean_and_skip_invalid_steps():
         moments = moments.update(np.float32([value, -5]), np.array([True, False]))
     assert moments.mean == pytest.approx(10_001)
     assert moments.deviation == pytest.approx(0.816, abs=1e-3)
+
+
+def test_a_constant_stays_exactly_zero_and_a_small_unit_is_not_hidden():
+    values = np.float32([[8.907462, 0], [8.907462, 1e-9], [8.907462, 0], [8.907462, 1e-9]] * 37)
+    moments = ppo.Moments.empty((2,))
+    for _ in range(3):
+        moments = moments.update(values, np.ones(len(values), bool))
+    np.testing.assert_allclose(moments.standardise(values[:2]), [[0, -1], [0, 1]], rtol=1e-4)
+
+
+def test_returns_far_from_zero_are_brought_near_and_keep_their_advantages():
+    random = np.random.default_rng(4)
+    steps, values = random_steps(random), random.normal(size=(41, 3)).astype("float32")
+    history = ppo.Moments(np.float32(1000), np.float32(4), np.float32(1e15))
+    learner = ppo.Learner(ppo.Agent(None, None, history), None, None, np.zeros(3, "f"), None)
+    _, rewards = ppo.scale_rewards(ppo.Settings(), learner, steps._replace(valid=False), steps, 0)
+    scaled = ppo.generalised_advantages(steps._replace(reward=rewards), values, 0.99, 0.9)
+    raw = ppo.generalised_advantages(steps, 990 + 2 * values, 0.99, 0.9)
+    np.testing.assert_allclose(2 * scaled, raw, atol=2e-3)

@@ -147,3 +147,16 @@ def test_a_program_that_plays_a_stored_policy_itself_still_works():
     assert progress.step == 256
     assert total.tolist() == pytest.approx(stored, rel=1e-3)
     assert [episode["return"] for episode in episodes] == pytest.approx(stored, rel=1e-3)
+
+
+def test_an_observation_that_hardly_varied_is_standardised_as_it_was():
+    path = checkpoints("ppo")[-1]
+    still = {"agent/observation_moments/variance": np.float32([1e-9, 0, 1])}
+    np.savez(path, progress="{}", **arrays(path) | still)
+    actions = []
+    for ppo in (import_script(Path("ppo.py").absolute()), ALGORITHMS["ppo"]):
+        flags = ppo.resolve_flags(["--watch", "ppo"])
+        env = ppo.make_evaluation_env(flags)
+        agent, _ = ppo.load_agent(Path("ppo"), flags, env)
+        actions.append(ppo.act(flags, env, agent, agent.observation_moments.mean[None] + 1e-4))
+    np.testing.assert_allclose(*actions, rtol=1e-5)

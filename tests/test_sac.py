@@ -3,10 +3,12 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 import scipy.stats
 from helpers import SMALL, arrays, checkpoints, kwargs, last_json, metrics, run, train
 from jitrl.algos import sac
+from tiny_envs import UNIT
 
 COUNTER = "--env-id tiny_envs:JaxCounter --env-backend jax"
 
@@ -42,6 +44,40 @@ def test_target_and_losses():
     assert jax.grad(sac.temperature_loss)(0.0, -3.0, -1.0) < 0  # Too little entropy raises it.
 
 
+def test_noise_is_standard_normal_and_one_draw_in_k_lasts_k_steps_or_more():
+    settings, env = (
+        sac.Settings(num_envs=1, num_steps=60_000, noise_hold=8),
+        sac.SpaceMap(UNIT, UNIT),
+    )
+    fresh = sac.draw_noise(settings, env, jax.random.PRNGKey(0))
+    first = sac.Noise(np.zeros((1, 1), "f"), np.zeros(1, "f"))
+    used = jax.lax.scan(lambda noise, new: (noise.advance(new),) * 2, first, fresh)[1].value.ravel()
+    lengths = np.diff(np.flatnonzero(np.diff(used)))
+    shares = [np.mean(lengths >= k) for k in (2, 4, 8, 9)]
+    np.testing.assert_allclose(shares, [1 / 2, 1 / 4, 1 / 8, 0], atol=0.01)
+    np.testing.assert_allclose([used.mean(), used.std()], [0, 1], atol=0.03)
+
+
+@pytest.mark.parametrize(("returns", "divisor"), [([-3, 1], 2), ([-40, -42], 8.4)])
+def test_rewards_are_divided_by_the_returns_deviation_or_a_fifth_of_the_largest(returns, divisor):
+    scale = sac.RewardScale(sac.Moments.empty(()), 0).update(np.float32(returns), np.ones(2, bool))
+    assert scale.apply(1.0) == pytest.approx(1 / divisor)
+
+
+def test_the_reward_scale_follows_discounted_returns_across_bursts():
+    flags = f"{COUNTER} {kwargs(length=20)} --gamma 0.9 --total-timesteps 96"
+    stored = arrays(checkpoints(train("sac", flags))[-1])
+    assert stored["agent/reward_scale/largest"] == pytest.approx((1 - 0.9**20) / 0.1)
+
+
+def test_weights_decay_as_in_adamw():
+    weights, gradients = np.float32([[1, -2], [0.5, 3]])
+    adamw = optax.adamw(0.1, weight_decay=0.3)
+    change, _ = adamw.update(gradients, adamw.init(weights), weights)
+    moved, _ = sac.descend(weights, gradients, sac.ADAM.init(weights), 0.1, 0.3)
+    np.testing.assert_allclose(moved, weights + change, rtol=1e-5)
+
+
 def test_target_entropy_counts_every_action_dimension():
     flags = sac.Flags(
         env_id="tiny_envs:Spaces-v0",
@@ -49,7 +85,7 @@ def test_target_entropy_counts_every_action_dimension():
         num_envs=1,
         env_kwargs={"actions": "matrix"},
     )
-    assert sac.target_entropy(flags, sac.Environment(flags, 0)) == -6
+    assert sac.target_entropy(flags, sac.Environment(flags, 0)) == -3
 
 
 @pytest.mark.parametrize("length", [12, 28, 60])
@@ -85,7 +121,7 @@ def test_windows_stop_at_episode_ends_and_cross_the_wrap_around(length):
 @pytest.mark.parametrize("num_envs", [1, 4])
 def test_updates_follow_steps_whatever_the_number_of_environments(num_envs):
     flags = f"--num-envs {num_envs} --updates-per-step 0.1 --policy-frequency 2 --policy-lr 0.002"
-    flags += " --no-anneal-lr --no-autotune --alpha 0.3 --total-timesteps 448"
+    flags += " --no-anneal-lr --no-autotune --alpha 0.3 --learning-rate 0.001 --total-timesteps 448"
     last = metrics(train("sac", f"{COUNTER} {flags}"))[-1]
     assert last["train/updates"] == 40  # 41.6 are earned after the warm-up, and they come in twos.
     assert (last["train/policy_lr"], last["train/q_lr"]) == pytest.approx((0.002, 0.001))

@@ -102,12 +102,14 @@ def test_an_iteration_brings_the_statistics_up_to_date_and_spends_its_key(name):
     assert len({tuple(each.key.tolist()) for each in (learner, first, second)}) == 3
 
 
-@pytest.mark.parametrize("name", ["ppo", "dppo"])
+@pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_reward_s_unit_changes_nothing_that_is_learned(name):
-    weights = []
-    for pay in (1.0, 1000.0):
-        learner, state, iterate = start(name, num_minibatches=1, env_kwargs={"pay": pay})
-        weights.append(iterate(learner, state, 0.0)[0].agent.weights)
+    own, weights = dict(learning_starts=0) if name == "sac" else dict(num_minibatches=1), []
+    for pay in (2.0**-20, 2.0**10):
+        learner, state, iterate = start(name, env_kwargs={"pay": pay}, **own)
+        for _ in range(2):
+            learner, state, _, _ = iterate(learner, state, 0.0)
+        weights.append(learner.agent.critics if name == "sac" else learner.agent.weights)
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), *weights)
 
 
@@ -186,4 +188,4 @@ class TestSac:
             )
             return jax.tree.map(float, update(learner, 0.0)[1])
 
-        assert losses(100, -300) == pytest.approx(losses(1, 0), rel=1e-3)
+        assert losses(100, -300) == pytest.approx(losses(1e-9, 0), rel=1e-3)

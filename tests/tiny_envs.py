@@ -143,6 +143,13 @@ class LosingAWorker(gymnasium.vector.AsyncVectorEnv):
         self.call("restore")
 
 
+def rescaled_pendulum(reward=1.0, unit=1.0, offset=0.0):
+    env = gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda r: reward * r)
+    space = spaces.Box(-np.inf, np.inf, (3,))
+    return gymnasium.wrappers.TransformObservation(env, lambda seen: seen * unit + offset, space)
+
+
+gymnasium.register("RescaledPendulum-v0", rescaled_pendulum)
 for env_class in (Counter, Uneven, Spaces):
     gymnasium.register(f"{env_class.__name__}-v0", env_class)
 gymnasium.register("Remembering-v0", vector_entry_point=Remembering)
@@ -185,6 +192,25 @@ class Lottery(JaxCounter):
 
     def advance(self, key, state, action):
         return state, 10.0 * jax.random.bernoulli(key, 0.25), jnp.bool(True)
+
+
+class Arms(Lottery):
+    """One step, in one of two states. All 8 arms pay `base`, and the state's own pays 1 more."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def action_space(self, params):
+        return spaces.Discrete(8)
+
+    def reset(self, key, params):
+        state = jax.random.bernoulli(key, shape=(1,)).astype(float)
+        return state, state
+
+    def step(self, key, state, action, params):
+        reward, ending = self.base + (action == 3 + state[0]), (jnp.bool(True), jnp.bool(False))
+        return *self.reset(key, params), reward, *ending, {"final_observation": state}
 
 
 class TwoRoads(Lottery):

@@ -7,6 +7,7 @@ from ..tables import print_table, to_csv, to_markdown
 from .figures import draw_all
 from .loading import find_runs, group_runs
 from .page import make_page
+from .published import in_brief, published_rows
 from .summary import KNOWN_TARGETS, readable_rows, run_rows, summarise
 
 
@@ -20,6 +21,9 @@ def write_report(folders: list[Path], out: Path, targets: dict[str, float]) -> N
     defaults = dict.fromkeys(env_ids, targets[""]) if "" in targets else KNOWN_TARGETS
     summaries = [summarise(group, (defaults | targets).get(group.env_id)) for group in groups]
     table, by_run = readable_rows(summaries), run_rows(groups)
+    published = published_rows(groups, summaries)
+    if published:
+        table = [row | {"Published": in_brief(g)} for row, g in zip(table, groups, strict=True)]
     unfinished = [row for row in by_run if row["status"] != "finished"]
 
     out.mkdir(parents=True, exist_ok=True)
@@ -27,8 +31,9 @@ def write_report(folders: list[Path], out: Path, targets: dict[str, float]) -> N
     for name, text in {
         "summary.csv": to_csv(summaries),
         "runs.csv": to_csv(by_run),
+        "published.csv": to_csv(published),
         "summary.md": to_markdown(table),
-        "index.html": make_page(table, pictures, unfinished),
+        "index.html": make_page(table, pictures, unfinished, published),
     }.items():
         (out / name).write_text(text, encoding="utf-8")
     print_table(table)

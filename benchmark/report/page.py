@@ -30,13 +30,23 @@ the mean of recent training episodes, first reached the target. Curves use the s
 interval, as far as half of the seeds have come.</p>
 """
 
+PUBLISHED = """<h2>Beside published scores</h2>
+<p>These are landmarks, and no contest on equal terms: compare the steps and the task's version.
+Scores on dm_control come from another build of the simulator than envpool's.</p>
+"""
 
-def make_page(table: Rows, pictures: dict[str, Path], unfinished: Rows) -> str:
+
+def make_page(
+    table: Rows, pictures: dict[str, Path], unfinished: Rows, published: Rows | None = None
+) -> str:
     parts = [HEAD, to_html(table), METHOD]
     if unfinished:
         keys = ("env_id", "algorithm", "seed", "status", "ending", "folder")
         rows = [{key: row[key] for key in keys} for row in unfinished]
         parts += ["<h2>Runs that have not finished</h2>", to_html(rows)]
+    if published:
+        rows = [{key.replace("_", " "): cell for key, cell in row.items()} for row in published]
+        parts += [PUBLISHED, to_html(rows)]
     for env_id, path in pictures.items():
         source = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
         parts.append(f'<img alt="Learning curves on {html.escape(env_id)}" src="{source}">')

@@ -11,10 +11,15 @@ from .estimates import Estimate, estimate
 from .loading import Group, StoredRun
 
 KNOWN_TARGETS: dict[str, float] = {
+    "Acrobot-v1": -100,
     "BipedalWalker-v3": 300,
     "CartPole-v1": 475,
     "CartpoleSwingup-v1": 850,
     "CheetahRun-v1": 750,
+    "LunarLander-v3": 200,
+    "LunarLanderContinuous-v3": 200,
+    "MountainCar-v0": -110,
+    "MountainCarContinuous-v0": 90,
     "Pendulum-v1": -200,
 }
 

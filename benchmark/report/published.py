@@ -1,0 +1,78 @@
+"""Scores that others have published, to set beside ours."""
+
+import functools
+import re
+import statistics
+import tomllib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..tables import Rows
+from .loading import Group
+
+
+class PublishedScore(NamedTuple):
+    method: str
+    score: float
+    steps: int
+    task_version: str
+    source: str
+
+
+@functools.cache
+def read_studies() -> list[dict[str, Any]]:
+    text = Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")
+    return tomllib.loads(text)["study"]
+
+
+def scores_for(env_id: str) -> list[PublishedScore]:
+    """On any version of the task: each score says which it had."""
+    task = re.sub(r"-v\d+$", "", env_id)
+    return [
+        PublishedScore(
+            each["method"],
+            each["returns"][task],
+            each["steps"],
+            each["task_version"],
+            each["source"],
+        )
+        for each in read_studies()
+        if task in each["returns"]
+    ]
+
+
+def comparable_scores(group: Group) -> list[PublishedScore]:
+    """None for runs that were scored on an altered task, or on a JAX simulator."""
+    run = group.runs[0]
+    alterations = ("env_kwargs", "eval_env_kwargs", "env_wrappers", "eval_env_id")
+    is_altered = run.backends[1] == "jax" or any(map(run.settings.get, alterations))
+    return [] if is_altered else scores_for(group.env_id)
+
+
+def simulator_steps(group: Group) -> int | None:
+    steps = [
+        run.result["env_steps"] * run.settings.get("action_repeat", 1)
+        for run in group.finished
+        if "env_steps" in run.result
+    ]
+    return round(statistics.median(steps)) if steps else None
+
+
+def in_brief(group: Group) -> str:
+    return ", ".join(f"{each.method} {each.score:g}" for each in comparable_scores(group))
+
+
+def published_rows(groups: list[Group], summaries: Rows) -> Rows:
+    """A row for each of our results and each published score on its task."""
+    rows = []
+    for group, summary in zip(groups, summaries, strict=True):
+        final = summary["final_return_iqm"]
+        ours = {
+            "env_id": group.env_id,
+            "algorithm": group.label,
+            "final_return": None if final is None else round(final, 1),
+            "simulator_steps": simulator_steps(group),
+        }
+        for each in comparable_scores(group):
+            rows.append(ours | {f"published_{key}": value for key, value in each._asdict().items()})
+    return rows
