@@ -67,11 +67,13 @@ class Settings:
     scaled_reward_clip: Positive | None = None  # a clip on rewards after they are normalised
 
     def check(self) -> None:
+        require_at_most(self, num_steps=10**6, update_epochs=1000, hidden_sizes=8192)
         require(
             self.reward_clip or not self.final_reward_clip,
             "--final-reward-clip needs a --reward-clip. Give both, or set it to None.",
         )
         batch_size = self.num_envs * self.num_steps
+        require(batch_size <= 2**24, "--num-envs times --num-steps is at most 16,777,216.")
         require(
             batch_size % self.num_minibatches == 0,
             f"A rollout of {batch_size} steps (--num-envs times --num-steps) does not divide into "
@@ -120,6 +122,7 @@ class Spaces(Protocol):
 
     observation_shape: tuple[int, ...]
     has_images: bool
+    actor_inputs: Any  # an index into a vector: the parts that the actor may see
     action_size: int
     action_choices: np.ndarray | None  # how many, for each index
     bounded: np.ndarray  # which of the numbers have bounds
@@ -175,19 +178,30 @@ class UsageError(Exception):
     """A mistake in the call, shown as one sentence: exit status 2."""
 
 
+class RunError(Exception):
+    """A run that cannot go on: exit status 1."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)
+
+
+def require_at_most(settings: Any, **limits: float) -> None:
+    for name, limit in limits.items():
+        values, flag = np.ravel(getattr(settings, name)), f"--{name.replace('_', '-')}"
+        require(len(values) <= 16, f"{flag} takes at most 16 values.")
+        require((values <= limit).all(), f"{flag} is at most {limit:,}.")
 
 
 def flag_type(name: str, parse: Callable, meaning: str, accept: Callable = math.isfinite) -> Any:
     """A kind of setting: how its flag is read, and what is said when the value does not fit."""
 
     def read(words: list[str]) -> Any:
-        with suppress(ValueError, OverflowError):
+        with suppress(ValueError, OverflowError, RecursionError):
             if accept(value := parse(words[0])):
                 return value
-        raise ValueError(f"expected {meaning}, not {words[0]!r}")
+        raise ValueError(f"expected {meaning}, not {words[0]!r:.200}")
 
     return tyro.constructors.PrimitiveConstructorSpec(
         1, name, read, lambda value: isinstance(value, int | float | dict), lambda x: [str(x)]
@@ -207,8 +221,9 @@ def is_positive(number: float) -> bool:
     return 0 < number < math.inf
 
 
-def is_object(value: object) -> bool:
-    return isinstance(value, dict) and bool(json.dumps(value, allow_nan=False))
+def is_object(value: object) -> bool:  # with no NaN, and nested at most 32 deep
+    text = json.dumps(value, allow_nan=False, indent="\t")
+    return isinstance(value, dict) and 33 * "\t" not in text
 
 
 Whole = Annotated[int, flag_type("N", parse_whole, "a whole number from 0", lambda n: n >= 0)]
@@ -218,7 +233,7 @@ Positive = Annotated[float, flag_type("X", float, "a number above 0", is_positiv
 NonNegative = Annotated[float, flag_type("X", float, "0 or more", lambda x: 0 <= x < math.inf)]
 Fraction = Annotated[float, flag_type("X", float, "a number from 0 to 1", lambda x: 0 <= x <= 1)]
 Seconds = Annotated[float, flag_type("TIME", parse_seconds, "a time like 90s or 2h", is_positive)]
-Json = Annotated[dict, flag_type("JSON", json.loads, 'JSON like {"a": 1}', is_object)]
+Json = Annotated[dict, flag_type("JSON", json.loads, 'JSON like {"a": 1}, 32 deep', is_object)]
 
 
 # ==== Algorithm ===================================================================================
@@ -307,6 +322,7 @@ class ActorCritic(nn.Module):
         features = ImageEncoder()(observation) if self.env.has_images else observation
         value = Perceptron(self.settings, 1, 1.0, name="critic")(features)[:, 0]
 
+        features = features[:, self.env.actor_inputs]
         actions, choices = self.env.action_size, self.env.action_choices
         if choices is None:
             mean = Perceptron(self.settings, actions, 0.01, name="actor")(features)
@@ -393,8 +409,7 @@ def next_learning_rate(settings: Settings, rate: Array, kl: Array, spent: Array)
     """The rate for a minibatch, given its KL divergence and the share of the budget spent."""
     if settings.desired_kl is not None:
         rate = jnp.where(kl > 2 * settings.desired_kl, rate / 1.5, rate)
-        # The first minibatch of a rollout has not moved, which says nothing about the rate.
-        rate = jnp.where((kl > 1e-7) & (kl < settings.desired_kl / 2), rate * 1.5, rate)
+        rate = jnp.where((kl > 0) & (kl < settings.desired_kl / 2), rate * 1.5, rate)
         return jnp.clip(rate, 1e-6, 1e-2)
     return settings.learning_rate * (1 - spent) if settings.anneal_lr else rate
 
@@ -428,21 +443,26 @@ def predict(settings: Settings, env: Spaces, agent: Agent, observation: Array) -
     return ActorCritic(settings, env).apply(agent.weights, observation)
 
 
-def act(settings: Settings, env: Spaces, agent: Agent, observation: Array) -> Array:
-    """The deterministic action, for evaluation."""
+def draw_noise(env: Spaces, shape: tuple[int, ...], key: Array) -> Array:
+    if env.action_choices is None:
+        return jax.random.normal(key, (*shape, env.action_size))
+    return jax.random.gumbel(key, (*shape, env.action_size, env.action_choices.max()))
+
+
+def act(settings: Settings, env: Spaces, agent: Agent, observation: Array, key: Any = None) -> Any:
+    """For evaluation: the most likely action, or with a key a sampled one."""
     policy, _ = predict(settings, env, agent, observation)
-    return policy.mode()
+    if key is None:
+        return policy.mode()
+    return policy.sample(draw_noise(env, observation.shape[:1], key))
 
 
 def collect(
     settings: Settings, env: Simulator, agent: Agent, state: EnvState, key: Array
 ) -> tuple[EnvState, tuple[Array, TimeStep]]:
     """Roll the policy out. Returns the actions and what followed them, as (time, envs, ...)."""
-    shape = (settings.num_steps, settings.num_envs, env.action_size)
-    if env.action_choices is None:
-        noises = jax.random.normal(key, shape)
-    else:
-        noises = jax.random.gumbel(key, (*shape, env.action_choices.max()))
+    shape = (settings.num_steps, settings.num_envs)
+    noises = draw_noise(env, shape, key)
 
     def step(state: EnvState, noise: Array) -> tuple[EnvState, tuple[Array, TimeStep]]:
         policy, _ = predict(settings, env, agent, state.last.observation)
@@ -478,8 +498,8 @@ def scale_rewards(
     # state's value brings them near, and changes no action's advantage.
     excess = moments.mean - jnp.clip(moments.mean, -5 * moments.deviation, 5 * moments.deviation)
     rewards -= excess * jnp.where(steps.terminated, 1, 1 - settings.gamma)
-    limit = settings.scaled_reward_clip or math.inf
-    rewards = jnp.clip(rewards / moments.deviation, -limit, limit)
+    most = settings.scaled_reward_clip or math.inf
+    rewards = jnp.clip(rewards / moments.deviation, -most, most)
     return learner._replace(agent=agent, discounted_return=total), rewards
 
 
@@ -529,16 +549,17 @@ def update(
         policy, value = predict(settings, env, agent, minibatch.observation)
         return ppo_loss(settings, policy, value, minibatch)
 
-    def descend(learner: Learner, indices: Array) -> tuple[Learner, Metrics]:
-        agent, minibatch = learner.agent, jax.tree.map(lambda array: array[indices], batch)
+    def descend(learner: Learner, turn: Array) -> tuple[Learner, Metrics]:
+        agent, minibatch = learner.agent, jax.tree.map(lambda array: array[dealt[turn]], batch)
         gradients, metrics = jax.grad(loss, has_aux=True)(agent.weights, agent, minibatch)
         direction, state = make_optimiser(settings).update(gradients, learner.optimiser_state)
-        rate = next_learning_rate(settings, learner.learning_rate, metrics["loss/approx_kl"], spent)
+        kl = jnp.where(turn > 0, metrics["loss/approx_kl"], 0)  # The first is only rounding.
+        rate = next_learning_rate(settings, learner.learning_rate, kl, spent)
         agent = agent._replace(weights=optax.tree.add_scale(agent.weights, -rate, direction))
         return learner._replace(agent=agent, optimiser_state=state, learning_rate=rate), metrics
 
-    minibatches = deal_minibatches(settings, len(batch.valid), key)
-    learner, metrics = jax.lax.scan(descend, learner, minibatches)
+    dealt = deal_minibatches(settings, len(batch.valid), key)
+    learner, metrics = jax.lax.scan(descend, learner, jnp.arange(len(dealt)))
     return learner, jax.tree.map(jnp.mean, metrics) | {"train/learning_rate": learner.learning_rate}
 
 
@@ -574,11 +595,22 @@ def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **
 
 # ==== Presets =====================================================================================
 
-# A preset applies when each word of its name is the run's environment id, envpool family, backend
+# A preset applies when each word of its name is the run's environment id, family, backend
 # or device. Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
-    "CartPole-v1": dict(total_timesteps=200_000, num_steps=64, learning_rate=1e-3),
-    "Pendulum-v1": dict(total_timesteps=300_000, gamma=0.95, learning_rate=1e-3),
+    # Without these two, a long run's mean action drifts past its bounds in states seldom seen.
+    "classic_control": dict(ent_coef=0.01, action_penalty=0.01),
+    "gym": dict(learning_rate=3e-4, hidden_sizes=(128, 128), initial_log_std=-1.0),
+    "mujoco": dict(action_penalty=0.01),
+    "dmc jax": dict(
+        total_timesteps=3_500_000,
+        num_envs=128,
+        num_steps=32,
+        update_epochs=4,
+        ent_coef=0.001,
+        action_penalty=0.01,
+        action_repeat=4,
+    ),
     "atari": dict(
         total_timesteps=10_000_000,
         num_envs=8,
@@ -622,6 +654,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_minibatches=8,
         log_every_steps=500_000,
     ),
+    "dmc jax gpu": dict(total_timesteps=50_000_000, num_envs=2048, log_every_steps=500_000),
+    "envpool gpu": dict(num_envs=128, num_steps=32),  # Each step is a round trip to the host.
 }
 
 # A stored run that lacks one of these settings behaved as it does with this value.
@@ -652,7 +686,8 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #                `spent` is the budget's share used so far. `steps` is a TimeStep of (time, envs)
 #                with every step taken, as it came. `metrics` has single numbers by name: one that
 #                is not finite is left out, and all are while an optional "updated" is false.
-#   act(settings, env: Spaces, agent, observations) -> deterministic actions, (batch, action_size).
+#   act(settings, env: Spaces, agent, observations, key=None) -> actions, (batch, action_size):
+#                from env.actor_inputs alone. They are deterministic unless a key is given.
 # All four functions are compiled, so they are pure, and iterate keeps the learner's shapes.
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
@@ -661,55 +696,77 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 import ctypes
 import difflib
 import fcntl
+import functools
 import hashlib
 import importlib.metadata
 import inspect
 import multiprocessing.resource_tracker
+import operator
 import pkgutil
+import random
+import re
 import resource
-import secrets
 import sys
 import threading
 import traceback
 import warnings
-import zipfile
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from copy import deepcopy
+from queue import SimpleQueue
+from typing import cast
 
 import gymnasium
+import psutil
 from gymnasium import spaces
 from jax.experimental import io_callback
-from jax.experimental.buffer_callback import buffer_callback
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
 
+Record = dict[str, Any]  # values by name
 FORMAT = 1  # of the run folder and its checkpoints
+PLAIN = {float, int, np.float64, np.float32}  # rewards that need no tidying
+LONGEST_CALL = 32  # iterations in one call of compiled code
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 STOP_SIGNALS: list[int] = []  # those received so far
 LOST_WORKER = (EOFError, BrokenPipeError, ConnectionResetError)  # what its pipe raises
-DAMAGE = (OSError, ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile)  # to a file
 JAX_ENVS = importlib.metadata.entry_points(group="jitrl.jax_envs")  # offered by packages
-Record = dict[str, Any]  # values by name
-
-
-class RunError(Exception):
-    """A run that cannot go on: exit status 1."""
+CATEGORIES, REWARD = spaces.Discrete | spaces.MultiDiscrete, spaces.Box(0, 1, (), np.float64)
+FAULT, STRAY = "fault in a copy", "value outside its space"  # keys of an info, and of a report
+OLD_GYM = "it has the old Gym interface. Give it Gymnasium's: reset(seed, options) returns "
+OLD_GYM += "observation, info, and step returns observation, reward, terminated, truncated, info"
+PROTOCOL = "step must return observation, state, reward, terminated, truncated, info, reset at an "
+PROTOCOL += "episode's end, and keep info['final_observation']. jitrl.envs.episodes does all that"
+FRAME_RATES = [  # envpool's steps in a real second, by family and id. The first match counts.
+    *[(100, "dmc (Acrobot|Cartpole|Cheetah|Manip|Stacker)"), (40, "dmc (Humanoid[RSW]|Walker)")],
+    *[(125, "gym (Hopper|Walker)"), (66.7, "dmc Dog|gym Humanoid"), (33.3, "dmc (Lqr|Swimmer)")],
+    *[(25, "dmc Fish|gym (InvertedPendulum|Swimmer)"), (50, "dmc|box2d|gym Reacher|.* CartPole")],
+    *[(20, "gym |.* Pendulum"), (15, "atari"), (5, ".* Acrobot"), (30, "")],
+]
 
 
 def say(text: str, stream: Any = None) -> None:
-    """A reader who has gone, as with `| head`, stops the run as a signal does."""
     try:
         tqdm.write(text, stream := stream or sys.stdout)
         stream.flush()
-    except OSError:
+    except OSError:  # A reader who has gone, as with `| head`, stops the run as a signal does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         STOP_SIGNALS.append(signal.SIGPIPE)
 
 
+@functools.cache  # Each is given once.
 def warn(message: str) -> None:
     say(f"warning: {message}", sys.stderr)
+
+
+@contextmanager
+def surviving(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"{what} failed ({error!r}). The run goes on without that.")
 
 
 # ---- Flags ---------------------------------------------------------------------------------------
@@ -725,13 +782,13 @@ class Flags(Settings):
     total_timesteps: Whole | None = None  # step budget, in whole iterations; the preset's, or 1e6
     time_budget: Seconds | None = None  # from launch, such as 90s or 2h; lifts the preset's steps
     eval_every_steps: Whole = 0  # steps between evaluations; 0 evaluates only at the end
-    eval_episodes: Count = 10  # episodes in an evaluation
+    eval_episodes: Whole = 10  # episodes in an evaluation; 0 never evaluates
     eval_num_envs: Count = 10  # environments that share those episodes
     eval_env_kwargs: Json = dataclasses.field(default_factory=dict)  # laid over --env-kwargs
     eval_env_backend: Literal["envpool", "gymnasium", "jax"] | None = None  # if not the training's
     eval_max_episode_steps: Count = 100_000  # give up on an evaluation episode that never ends
     log_every_steps: Count = 4000  # steps between rows of metrics
-    log_info: tuple[str, ...] = ()  # also log these info values at episode ends
+    log_info: tuple[str, ...] = ()  # also log these info values at episode ends; a/b is nested
     checkpoint_every_seconds: NonNegative = 60.0  # time between checkpoints
     keep_checkpoints: Count = 3  # how many to keep, besides the best by evaluation
     exp_name: str = ALGORITHM  # a name for the run
@@ -747,22 +804,44 @@ class Flags(Settings):
     wandb_project_name: str = "jitrl"  # the W&B project
     wandb_entity: str | None = None  # the W&B user or team
     print_config: bool = False  # check the flags, print the resolved settings as JSON, and exit
+    env_wrappers: tuple[str, ...] = ()  # Gymnasium wrappers as module:Class, innermost first
+    actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
+    eval_env_id: str | None = None  # evaluate and draw on this id, such as a Gymnasium twin
+    eval_sample: bool = False  # evaluate with sampled actions, not the most likely ones
+    log_info_sum: tuple[str, ...] = ()  # also log each episode's sum of these info values
+    legacy_spaces: bool = False  # as in old runs: flatten stacked images, start Box(5, inf) at 0
+    observation_origin: tyro.conf.Suppress[dict] = dataclasses.field(default_factory=dict)
     steps_given: tyro.conf.Suppress[bool | None] = None  # notes that the user chose the step budget
 
+    def check(self) -> None:
+        source, other = self.env_backend, self.eval_env_backend or self.env_backend
+        most = dict(jax=2**20, envpool=2**14, gymnasium=2**10 if self.async_envs else 2**14)
+        require_at_most(self, num_envs=most[source], eval_num_envs=most[other])
+        require_at_most(self, eval_episodes=10**6, action_repeat=10**4)
+        is_wrappable = other == "gymnasium" and (source == other or self.watch)
+        require(is_wrappable or not self.env_wrappers, "--env-wrappers need the gymnasium backend.")
+        shows = self.watch or self.render or self.capture_video
+        require(self.eval_episodes or not shows, "There is nothing to show in --eval-episodes 0.")
+        require(act.__code__.co_argcount > 4 or not self.eval_sample, "This act takes no key.")
+        taken = {"return", "length", *(f"{k}_sum" for k in self.log_info_sum)} & {*self.log_info}
+        require(not taken, f"--log-info {taken} would hide a metric. Rename it in the environment.")
+        super().check()
 
-def inherit(folder: str, given: Record) -> Record:
-    """What a stored run passes on to --resume, --watch or --init-from. Refuses what must stay."""
+
+def inherit(folder: str, given: Record) -> Record:  # from a stored run, refusing what must stay
     stored = RunFolder(folder).read_flags(whole=bool(given.get("resume")))
-    passed, fixed = set(vars(stored)), set(stored.tied_to_weights())
-    task = {"env_id", "env_backend", "env_kwargs", "action_repeat"}
+    fixed = {*stored.tied_to_weights(), "actor_keys", "legacy_spaces", "observation_origin"}
+    task, passed = {"env_id", "env_backend", "env_kwargs", "env_wrappers"}, set(vars(stored))
     if given.get("resume"):
-        fixed = {*vars(Settings()), *task, "seed", "exp_name", "run_dir", "init_from", "checkpoint"}
+        fixed |= {*vars(Settings()), *task, "action_repeat", "seed", "exp_name", "run_dir"}
+        fixed |= {"init_from", "checkpoint"}
     elif given.get("watch"):
         passed -= {"device", "render", "capture_video", "checkpoint"}
+        passed -= set() if stored.eval_episodes else {"eval_episodes"}
     else:
-        task |= {"async_envs", "eval_env_backend", "eval_env_kwargs"}
+        task |= {"async_envs", "eval_env_id", "eval_env_backend", "eval_env_kwargs"}
         same_task = given.get("env_id", stored.env_id) == stored.env_id
-        passed = fixed | (task if same_task else {"action_repeat"})
+        passed = {*fixed, "action_repeat", *(task if same_task else ())}
         fixed -= set(getattr(stored, "free_to_retrain", list)())
     for name in fixed & given.keys():
         refusal = f"--{name.replace('_', '-')} cannot change: {folder} has {getattr(stored, name)}."
@@ -770,54 +849,164 @@ def inherit(folder: str, given: Record) -> Record:
     return {name: getattr(stored, name) for name in passed}
 
 
-def resolve_flags(arguments: Sequence[str]) -> Flags:
+def resolve_flags(arguments: Sequence[str], parsed: Flags | None = None) -> Flags:
     """A given flag beats a stored run's, which beats a preset, which beats the default."""
-    parsed = tyro.cli(Flags, args=arguments, description=__doc__)
+    parsed = parsed or tyro.cli(Flags, args=arguments, description=__doc__)
     named = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"}
+    named -= {"env_backend"} if parsed.resume and parsed.env_backend == "auto" else set()
     given = {name: value for name, value in vars(parsed).items() if {name, f"no_{name}"} & named}
-    if parsed.init_from:
-        given["init_from"] = os.path.abspath(parsed.init_from)
-    if parsed.resume and parsed.env_backend == "auto":
-        given.pop("env_backend", None)
+    given |= {"init_from": os.path.abspath(parsed.init_from)} if parsed.init_from else {}
     folder = parsed.resume or parsed.init_from
     require(not (folder and parsed.watch), "Give only one of --resume, --watch and --init-from.")
     stored = inherit(folder, given) if (folder := folder or parsed.watch) else {}
-
-    flags = Flags(**stored | given)
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # Or JAX takes most of a GPU at once.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if flags.device == "cpu":
-        jax.config.update("jax_platforms", "cpu")
-    missing = flags.device == "gpu" and jax.default_backend() != "gpu"
-    require(not missing, "JAX sees no GPU. Install jax[cuda12], or leave out --device gpu.")
-    backend = given["env_backend"] = find_backend(flags.env_id, flags.env_backend)
-    find_backend(flags.env_id, flags.eval_env_backend or backend)
-    family = envpool_family(flags.env_id) if backend == "envpool" else None
+    flags, platforms = Flags(**stored | given), os.environ.get("JAX_PLATFORMS")
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
+    if platforms := "cpu" if flags.device == "cpu" else platforms:  # Callbacks need the CPU too.
+        jax.config.update("jax_platforms", platforms + ("" if "cpu" in platforms else ",cpu"))
+    missing = (flags.device == "gpu" or platforms == "cuda") and jax.default_backend() != "gpu"
+    require(not missing, "JAX sees no GPU. Install jax[cuda12], or give --device cpu.")
+    backend = flags.env_backend.replace("auto", "gymnasium" if flags.env_wrappers else "auto")
+    backend = given["env_backend"] = find_backend(flags.env_id, backend)
+    for each in ("auto", backend) if parsed.eval_env_id and not parsed.eval_env_backend else ():
+        with suppress(UsageError):  # The training's source serves that id too, if it knows it.
+            given["eval_env_backend"] = find_backend(str(parsed.eval_env_id), each)
     preset: Record = {"total_timesteps": 1_000_000}
+    words = {flags.env_id, *find_family(flags.env_id, backend), backend, jax.default_backend()}
     for name, values in PRESETS.items():
-        if set(name.split()) <= {flags.env_id, family, backend, jax.default_backend()}:
-            preset |= values
-
+        preset |= values if set(name.split()) <= words else {}
     chosen = "total_timesteps" in given or flags.steps_given
     if parsed.resume and chosen is None:  # Earlier releases did not note it, but the budgets tell.
         chosen = stored["time_budget"] or stored["total_timesteps"] != preset["total_timesteps"]
-    if parsed.time_budget and not chosen:
-        given["total_timesteps"] = None
-    flags = dataclasses.replace(Flags(**preset | stored | given), steps_given=bool(chosen))
-    flags.check()
+    given |= {"total_timesteps": None} if parsed.time_budget and not chosen else {}
+    given["steps_given"] = bool(chosen)
+    (flags := Flags(**preset | stored | given)).check()
+    find_backend(flags.eval_env_id or flags.env_id, flags.eval_env_backend or backend)
     return flags
 
 
-def derive_seed(seed: int, *purpose: int) -> int:
-    """Environment i gets seed + i, so neighbouring seeds would share most of their streams."""
+def derive_seed(seed: int, *purpose: int) -> int:  # Seeds n and n + 1 would share most streams.
     return int(np.random.SeedSequence(seed, spawn_key=purpose).generate_state(1)[0]) % 2_000_000_000
+
+
+# ---- Spaces: every conversion between an environment's values and the networks' ------------------
+def parts(space: Any, value: Any, name: str = "observation") -> list[tuple[str, Any, Any]]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):  # A leaf has a name, a space and a value.
+        return [(name, space, value)]
+    keys: Any = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
+    return [part for key in keys for part in parts(space[key], value[key], f"{name}[{key!r}]")]
+
+
+def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(space, spaces.Box):
+        return space.low.ravel(), space.high.ravel()
+    start = np.ravel(getattr(space, "start", np.zeros(space.shape))).astype(int)
+    sizes = getattr(space, "nvec", space.n if isinstance(space, spaces.Discrete) else 2)
+    return start, start + np.ravel(sizes).astype(int) - 1
+
+
+class SpaceMap:
+    """The vocabulary's Spaces, without a simulator. On NumPy's arrays it keeps their 64 bits."""
+
+    def __init__(self, observation_space: Any, action_space: Any, flags: Any = None) -> None:
+        self.observation_space, self.action_space = seen, space = observation_space, action_space
+        self.flags = flags = flags or Flags()
+        self.keys = {key: key for key in ["is_success", *flags.log_info]}  # by the name in reports
+        self.keys |= {f"{key}_sum": key for key in flags.log_info_sum}
+        for name, part, _ in [("action", space, space), *parts(seen, seen)]:
+            refusal = f"its {name} is {part!r:.80}. Change that, or add --env-wrappers, to make it"
+            fits = isinstance(part, CATEGORIES | spaces.Box | spaces.MultiBinary)
+            require(fits and 0 < spaces.flatdim(part) <= 1e7, f"{refusal} 1 to 10,000,000 numbers")
+            is_large = 1 < len(part.shape) < 5 - flags.legacy_spaces and sorted(part.shape)[-2] > 35
+            self.has_images = is_large and part.dtype == np.uint8  # enough for the convolutions
+            require(part is seen or not self.has_images, f"{refusal} the whole observation")
+        self.blank = jax.tree.map(lambda a: a[0], gymnasium.vector.utils.create_empty_array(seen))
+        self.observation_shape: tuple[int, ...] = self.encode(self.blank).shape
+        keys = sorted(seen.keys()) if isinstance(seen, spaces.Dict) else []
+        known = f"its observation has the keys {keys}" if keys else "its observation is no Dict"
+        require({*flags.actor_keys} <= {*keys}, f"{known}. Change --actor-keys")
+        shown = [key in flags.actor_keys for key in keys for _ in range(spaces.flatdim(seen[key]))]
+        self.actor_inputs: Any = np.flatnonzero(shown) if flags.actor_keys else slice(None)
+        low, high = self.low, self.high = bounds(space)
+        self.action_size, self.bounded = low.size, np.ones(low.size, bool)
+        self.action_choices = None if isinstance(space, spaces.Box) else high - low + 1
+        self.centre, self.reach = low, 1
+        if isinstance(space, spaces.Box):
+            low, high = np.array([low, high], np.result_type(low, np.float32))
+            self.bounded = np.maximum(-low, high) < np.float32(1e18)  # Some write inf as 3e38.
+            self.bounded &= (space.bounded_below & space.bounded_above).ravel()
+            nearest = 0 if flags.legacy_spaces else np.clip(0, low, high)
+            low, high = np.where(self.bounded, low, -1), np.where(self.bounded, high, 1)
+            self.centre = np.where(self.bounded, (high + low) / 2, nearest)
+            self.reach = (high - low + (space.dtype.kind != "f")) / 2  # equal room for each integer
+
+    def encode(self, observation: Any, batch: tuple[int, ...] = ()) -> Any:  # to what networks see
+        vectors, leaves = [], parts(self.observation_space, observation)
+        xp, origins = leaves[0][2].__array_namespace__(), self.flags.observation_origin
+        for name, space, value in leaves:
+            if value.size != math.prod(batch + space.shape):
+                raise UsageError(f"its {name} has the shape {value.shape}, not {space.shape}")
+            if self.has_images:  # The two longest axes are its sides, and all others its channels.
+                sides = np.sort(np.argsort(space.shape, kind="stable")[-2:]) + len(batch)
+                image = xp.moveaxis(value, tuple(sides), (len(batch), len(batch) + 1))
+                return image.reshape(*image.shape[: len(batch) + 2], -1).astype(np.uint8)
+            value = value.reshape(*batch, -1)
+            if isinstance(space, CATEGORIES):
+                ranges = enumerate(zip(*bounds(space), strict=True))
+                vectors += [value[..., [i]] == np.arange(low, top + 1) for i, (low, top) in ranges]
+            else:
+                vectors.append(value - np.array(origins[name]) if name in origins else value)
+        return xp.concatenate(vectors, axis=-1, dtype=np.float32)
+
+    def decode(self, action: Any) -> Any:  # from (batch, action_size) to actions inside the space
+        xp, space = action.__array_namespace__(), self.action_space
+        action = xp.minimum(xp.maximum(self.centre + self.reach * action, self.low), self.high)
+        action = (action if space.dtype.kind == "f" else action.round()).reshape(-1, *space.shape)
+        return action.astype(space.dtype if xp is np else space.dtype.name.replace("64", "32"))
+
+    def read_info(self, info: Any, key: str, batch: tuple[int, ...] = ()) -> Any:  # NaN if missing
+        for part in [key] if key in info else key.split("/"):
+            if not isinstance(info, dict) or info.get(part) is None:
+                return math.nan
+            info, given = info[part], info.get(f"_{part}", True)
+        if isinstance(info, dict | str) or np.size(info) != math.prod(batch):
+            found = [f"{key}/{part}" for part in info] if isinstance(info, dict) else info
+            raise UsageError(f"its info {key} is no single number but {found!r:.200}. Log one part")
+        xp = jnp if isinstance(info, Array) else np
+        return xp.where(given, xp.asarray(info, np.float32).reshape(batch), np.nan)
+
+    def make_step(self, observation: Any, *result: Any) -> TimeStep:  # from Gymnasium's five values
+        (reward, *ends, info), xp = result, result[0].__array_namespace__()
+        require((reward.size,) == (batch := reward.shape[:1]), "its reward is no single number")
+        reward, ends = reward.ravel().astype("f"), [each.ravel().astype(bool) for each in ends]
+        if "action_mask" in info:
+            warn("The environment's action_mask is ignored: any action may be chosen.")
+        zeros, encoded = xp.zeros(batch, "f"), self.encode(observation, batch)
+        report = {name: zeros + self.read_info(info, key, batch) for name, key in self.keys.items()}
+        for _, space, value in parts(self.observation_space, observation):
+            if isinstance(space, CATEGORIES):
+                (low, high), value = bounds(space), value.reshape(*batch, -1)
+                stray = xp.where((value < low) | (value > high), value, -np.inf).max(axis=1)
+                report[STRAY] = xp.fmax(stray, report.get(STRAY, -np.inf)).astype("float32")
+        done, report["return"] = ends[0] | ends[1], reward
+        return TimeStep(encoded, reward, ends[0], ends[1], done | ~done, done, report)
+
+    def check_values(self, observation: Any, reward: Any, stray: Any) -> None:
+        for name, size in [("observation", float(observation)), ("reward", float(reward))]:
+            if not size < 1e19:  # float32 cannot square more
+                raise RunError(f"gave a {'huge' if size < math.inf else 'non-finite'} {name}", "")
+        if stray > -math.inf:
+            raise RunError(f"gave the observation {stray:g}, outside {self.observation_space},", "")
+
+
+def for_host(steps: TimeStep) -> tuple[Any, Any, Any]:  # all that `check_values` needs of them
+    stray = steps.report[STRAY].max() if STRAY in steps.report else -np.inf
+    return abs(steps.observation).sum(), abs(steps.reward).sum(), stray
 
 
 # ---- Sources of steps ----------------------------------------------------------------------------
 def import_name(name: str, remedy: str = "Install it, or put it in this folder.") -> Any:
-    """Import a module, or module:attribute, at the moment that it is needed."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    sys.path += {os.getcwd()} - set(sys.path)
     try:
         return pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except (ImportError, AttributeError, ValueError) as error:
@@ -830,81 +1019,88 @@ def import_envpool() -> Any:
     return import_name("envpool", "Install it, libegl1 and libopengl0, or change --env-backend.")
 
 
-def envpool_family(env_id: str) -> str:
-    return import_envpool().registration.registry.specs[env_id][0].rpartition(".")[2]
+def find_jax_class(env_id: str) -> Any:
+    """A package offers one class under an id, or a mapping of many under the start of a/b."""
+    offer, _, task = env_id.partition("/")
+    path = JAX_ENVS[offer].value if offer in JAX_ENVS.names else env_id
+    found = import_name(path) if ":" in path else type(import_name("gymnax").make(path)[0])
+    return found[task] if task else found
 
 
-def find_backend(env_id: str, backend: str) -> Any:
-    """The source that will serve this id."""
-    module, _, name = env_id.rpartition(":")
+def find_family(env_id: str, backend: str) -> list[str]:  # such as ["box2d"] or ["mujoco", "dmc"]
+    if backend == "envpool":
+        return import_envpool().registration.registry.specs[env_id][0].split(".")[1:]
+    return [getattr(find_jax_class(env_id), "family", "")] if backend == "jax" else []
+
+
+def find_backend(env_id: str, backend: str) -> Any:  # the source that will serve this id
+    (module, _, name), offer = env_id.rpartition(":"), env_id.partition("/")[0]
     if module:
         import_name(env_id if backend == "jax" else module)
     known = {} if backend == "envpool" else dict.fromkeys(gymnasium.registry, "gymnasium")
-    if backend == "jax":
+    if offer in JAX_ENVS.names and isinstance(tasks := find_jax_class(offer), dict):
+        known = dict.fromkeys((f"{offer}/{task}" for task in tasks), "jax")
+    elif backend == "jax":
         if name not in (known := dict.fromkeys([name] if module else JAX_ENVS.names, "jax")):
             remedy = f"Install it, or give module:Class or one of {[*known]}."
             known |= dict.fromkeys(import_name("gymnax", remedy).registered_envs, "jax")
     elif backend == "envpool" or (backend == "auto" and not module):
         known |= dict.fromkeys(import_envpool().list_all_envs(), "envpool")
     if name not in known:
-        spellings = {each.lower(): each for each in known}
+        spellings, where = {n.lower(): n for n in known}, f" for {backend}" * (backend != "auto")
         nearest = [spellings[n] for n in difflib.get_close_matches(name.lower(), spellings, 3, 0)]
-        where = "" if backend == "auto" else f" for {backend}"
         raise UsageError(f"Unknown environment {name!r}{where}. Nearest: {', '.join(nearest)}.")
     return known[name]
 
 
+def describe_fault(error: BaseException) -> Any:  # a sentence, and a traceback or None for a misuse
+    if re.search(r"expected 5, got 4|(reset|lambda>)\(\).* argument '(seed|options)'", str(error)):
+        return OLD_GYM, None
+    if isinstance(error, RunError | UsageError):
+        return (*error.args, None)[:2]
+    if isinstance(error, jax.errors.JAXTypeError):
+        return f"it needs jax.numpy and jnp.where, for NumPy and `if` ({error!s:.150})", None
+    return f"raised {error!r}", "".join(traceback.format_exception(error))
+
+
 @contextmanager
-def blaming_the_environment(when: str, refusal: str = "") -> Iterator[None]:
-    """Its fault ends the run, or with a `refusal` counts as a mistake in the call."""
-    try:
+def blaming(env_id: str, when: str, refusal: str = "") -> Iterator[None]:
+    try:  # An environment's fault ends the run, or with a `refusal` is a mistake in the call.
         yield
     except LOST_WORKER as error:
-        raise RunError(f"An environment's worker process died {when}.") from error
-    except Exception as error:
-        require(not refusal, f"{refusal}: {error}")
-        traceback.print_exception(error)
-        raise RunError(f"The environment raised {error!r} {when}.") from error
+        raise RunError(f"{env_id}: a worker process died {when}. It left {error!r}.") from error
+    except (Exception, SystemExit) as error:
+        text, trace = describe_fault(error)
+        require(trace is not None and not refusal, f"{refusal or f'Cannot use {env_id}'}: {text}.")
+        raise RunError(f"{trace}The environment {env_id} {text} {when}.") from error
 
 
-def make_step(result: Sequence[Any], keys: Sequence[str]) -> TimeStep:
-    """From Gymnasium's five values, with the raw observation. A missing info value becomes NaN."""
-    observation, reward, terminated, truncated, info = result
-    reward, missing = reward.astype("float32"), np.full(len(reward), np.nan, "float32")
-    report = {key: info.get(key, missing).astype("float32").reshape(len(reward)) for key in keys}
-    terminated, truncated = terminated.astype(bool), truncated.astype(bool)
-    done, report["return"] = terminated | truncated, reward
-    return TimeStep(observation, reward, terminated, truncated, done | True, done, report)
-
-
-def to_32_bits(tree: Any) -> Any:
-    return jax.tree.map(lambda array: array.astype(array.dtype.name.replace("64", "32")), tree)
-
-
-class EnvpoolSource:
-    """C++ simulators on CPU threads, called from compiled code. The state is only a token."""
-
-    def __init__(self, flags: Flags, keys: list[str], seed: int, options: Record) -> None:
+class EnvpoolSource(SpaceMap):  # C++ simulators on CPU threads, called from compiled code
+    def __init__(self, flags: Flags, seed: int, options: Record) -> None:
+        require(not options.get("batch_size"), "all must step together. Leave batch_size out")
+        require("AutoReset" not in flags.env_id, "it resets too soon. Drop -AutoReset from the id")
         if hasattr(os, "sched_getaffinity"):  # envpool would count cores that are not ours.
             options.setdefault("num_threads", min(len(os.sched_getaffinity(0)), flags.num_envs))
         make = import_envpool().make_gymnasium
         self.envs = make(flags.env_id, num_envs=flags.num_envs, seed=seed, **options)
-        self.spaces = self.envs.observation_space, self.envs.action_space
-        self.keys, self.family = keys, envpool_family(flags.env_id)
-        self.frame_rate = {"atari": 15, "box2d": 50, "dmc": 50}.get(self.family, 30)
-        self.render, self.close = partial(self.envs.render, env_ids=[0]), self.envs.close
+        super().__init__(self.envs.observation_space, self.envs.action_space, flags)
+        self.name, self.seed = f"{find_family(flags.env_id, 'envpool')[-1]} {flags.env_id}", seed
+        self.limit = self.envs.config["max_episode_steps"] % (2**31 - 1)  # which stands for none
+        self.frame_rate = next(rate for rate, ids in FRAME_RATES if re.match(ids, self.name))
+        self.render, self.close = lambda _: self.envs.render(env_ids=[0])[0], self.envs.close
         with jax.enable_x64(True):  # envpool copies float64 into whatever buffer it is handed.
             self.handle, _, _, self.xla_step = self.envs.xla()
 
     def reset(self) -> tuple[Any, Any]:
-        return self.handle, to_32_bits(self.envs.reset()[0])
+        return self.handle, self.envs.reset()[0]
 
     def step(self, handle: Array, action: Array, active: Array | None) -> tuple[Array, TimeStep]:
-        dtype = self.spaces[1].dtype if isinstance(self.spaces[1], spaces.Box) else "int32"
+        dtype = self.action_space.dtype if self.action_choices is None else "int32"
 
         def step_all(handle: Array, action: Array) -> Any:
             with jax.enable_x64(True):
-                return to_32_bits(self.xla_step(handle, action.astype(dtype)))
+                result = self.xla_step(handle, action.astype(dtype))
+                return jax.tree.map(lambda a: a.astype(a.dtype.name.replace("64", "32")), result)
 
         def step_active(handle: Array, action: Array, active: Array) -> Any:
             result = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes[1])
@@ -915,333 +1111,385 @@ class EnvpoolSource:
             return handle, result
 
         if active is None:
-            handle, result = step_all(handle, action)
+            handle, result = step_all(handle, self.decode(action))
         else:  # XLA cannot leave an environment out, so around episode ends Python steps them.
-            shapes = jax.eval_shape(step_all, handle, action)
+            shapes = jax.eval_shape(step_all, handle, action := self.decode(action))
             step_some = partial(io_callback, step_active, shapes, active=active)
             handle, result = jax.lax.cond(active.all(), step_all, step_some, handle, action)
-        step, info = make_step(result, self.keys), result[-1]
-        if self.family == "atari":  # Whole games are reported, and their scores are not clipped.
+        step, info = self.make_step(*result), result[-1]
+        if self.name.startswith("atari"):  # Whole games are reported, with scores not clipped.
             step.report["return"] = info["reward"]
             step = step._replace(game_over=(info["terminated"] > 0) | step.truncated)
         return handle, step
 
 
-class GymnasiumSource:
-    """A Gymnasium vector environment, called back from compiled code. It keeps its own state."""
+class Copy(gymnasium.Wrapper):
+    """Gives only what its space declares and the info to log, and hands on a fault as data."""
 
-    def __init__(self, flags: Flags, keys: list[str], seed: int, options: Record) -> None:
-        if flags.action_repeat > 1:
-            repeat = partial(gymnasium.wrappers.RepeatAction, num_repeats=flags.action_repeat)
-            options |= {"vectorization_mode": "sync", "wrappers": [repeat]}
-        if flags.async_envs:  # A fork would copy the locks of JAX's threads.
-            options |= {"vectorization_mode": "async", "vector_kwargs": {"context": "spawn"}}
-        with signals_hidden_from_children():
-            self.envs: Any = gymnasium.make_vec(flags.env_id, flags.num_envs, **options)
-        mode = gymnasium.vector.AutoresetMode(self.envs.metadata.get("autoreset_mode", "NextStep"))
-        require(mode.name == "NEXT_STEP", "it must reset by AutoresetMode.NEXT_STEP")
-        self.spaces = self.envs.single_observation_space, self.envs.single_action_space
-        self.keys, self.seed, self.skip_when_stopping = keys, seed, False
-        self.render, self.frame_rate = self.envs.render, self.envs.metadata.get("render_fps") or 30
-        self.error: Exception | None = None
+    def __init__(self, spec: Any, flags: Flags, options: Record, seed: int, parent: int) -> None:
+        if is_worker := os.getpid() != parent:  # SIGTERM is for the run and this one's children.
+            random.seed(seed), np.random.seed(seed)
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        spec = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)  # for speed
+        env = gymnasium.make(spec, **options)
+        for name in flags.env_wrappers:
+            env = import_name(name if ":" in name else ":".join(name.rsplit(".", 1)))(env)
+        super().__init__(env)
+        self.is_worker, self.limit = is_worker, env.spec and env.spec.max_episode_steps
+        self.map = SpaceMap(env.observation_space, env.action_space, flags)
+        self.form = env.observation_space.shape, env.observation_space.dtype
 
-    def reset(self) -> tuple[Any, Any]:
-        observation, zeros = self.envs.reset(seed=self.seed)[0], np.zeros(self.envs.num_envs)
-        self.last = make_step((observation, zeros, zeros, zeros, {}), self.keys)
-        return None, to_32_bits(observation)
+    def tidy(self, name: str, space: Any, value: Any) -> np.ndarray:  # or refuse to damage it
+        array, shape = np.array(value), tuple(size for size in space.shape if size != 1)
+        fits = array.dtype.kind in "biuf" and array.squeeze().shape == shape
+        if fits and (space.dtype.kind == "f" or (array.astype(space.dtype) == array).all()):
+            return array.astype(space.dtype).reshape(space.shape)
+        raise UsageError(f"its {name} was {value!r:.80}. Give {space.dtype}, shape {space.shape}")
 
-    def step(self, _: None, action: Array, active: None) -> tuple[None, TimeStep]:
-        def fill(_: Any, buffers: TimeStep, action: Array) -> None:
-            values = jax.tree.leaves(self.step_on_host(action))
-            for buffer, value in zip(jax.tree.leaves(buffers), values, strict=True):
-                np.asarray(buffer)[...] = value
+    def observe(self, seen: Any) -> Any:
+        if type(seen) is np.ndarray and (seen.shape, seen.dtype) == self.form:
+            return seen
+        leaves = [self.tidy(*part) for part in parts(self.map.observation_space, seen)]
+        return jax.tree.unflatten(jax.tree.structure(self.map.blank), leaves)
 
-        like = to_32_bits(self.last)
-        if jax.default_backend() == "cpu":  # It lends its buffers. Copies would outlast many steps.
-            return None, buffer_callback(fill, like, has_side_effect=True)(action)
-        return None, io_callback(lambda action: to_32_bits(self.step_on_host(action)), like, action)
+    def reset(self, **arguments: Any) -> Any:
+        try:
+            result = self.env.reset(**arguments)
+            require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM)
+            return self.observe(result[0]), {}
+        except BaseException as error:
+            return self.map.blank, {FAULT: describe_fault(error)}
 
-    def step_on_host(self, action: Array) -> TimeStep:
-        """Compiled code cannot be left midway: after a fault it is fed the last step again."""
-        if self.error is None and not (self.skip_when_stopping and STOP_SIGNALS):
-            try:
-                *result, info = self.envs.step(np.asarray(action).astype(self.spaces[1].dtype))
-                given = [key for key in self.keys if key in info]
-                info = {k: np.where(info.get(f"_{k}", True), info[k], np.nan) for k in given}
-                self.last = make_step((*result, info), self.keys)
-            except Exception as error:
-                self.error = error
-        return self.last
+    def step(self, action: Any) -> Any:
+        total, numbers = 0.0, cast(Record, {})
+        try:
+            for _ in range(self.map.flags.action_repeat):
+                observation, pay, terminated, truncated, info = self.env.step(action.copy())
+                total += float(pay if type(pay) in PLAIN else self.tidy("reward", REWARD, pay))
+                for name, key in self.map.keys.items() if info else ():
+                    if not math.isnan(value := float(self.map.read_info(info, key))):
+                        numbers[name] = value + (numbers.get(name, 0) if name != key else 0)
+                if terminated or truncated:
+                    break
+            numbers = numbers | {"action_mask": 1} if info and "action_mask" in info else numbers
+            return self.observe(observation), total, bool(terminated), bool(truncated), numbers
+        except BaseException as error:
+            return self.map.blank, 0.0, False, False, {FAULT: describe_fault(error)}
 
     def close(self) -> None:
-        """After losing a worker, Gymnasium's close would raise, or wait for an answer for ever."""
+        with surviving("Closing the environment"):
+            self.env.close()
+        end_processes(psutil.Process().children() if self.is_worker else [])
+
+
+class GymnasiumSource(SpaceMap):  # a vector environment, called back from compiled code
+    def __init__(self, flags: Flags, seed: int, options: Record) -> None:
+        spec, size = gymnasium.spec(flags.env_id.split(":")[-1]), flags.num_envs
+        copies = [partial(Copy, spec, flags, options, seed + n, os.getpid()) for n in range(size)]
+        needs_copies = flags.action_repeat > 1 or flags.async_envs or flags.env_wrappers
+        self.has_copies = bool(needs_copies or not spec.vector_entry_point)
+        make: Any = partial(gymnasium.vector.SyncVectorEnv, copies, copy=False)
+        if flags.async_envs:  # A fork would copy the locks of JAX's threads.
+            make = partial(gymnasium.vector.AsyncVectorEnv, copies, context="spawn", daemon=False)
+        elif not self.has_copies:  # Atari's own vector would clip the game's score.
+            unclipped: Record = {"reward_clipping": False} if "ale_py" in f"{spec}" else {}
+            make = partial(gymnasium.make_vec, spec, size, **unclipped | options)
+        multiprocessing.resource_tracker.ensure_running()  # It would unblock signals as it starts.
+        hidden = SIGNALS if flags.async_envs or not self.has_copies else ()
+        with ExitStack() as stack:  # Ctrl-C reaches a process group. Workers leave it to the run.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, hidden)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            self.envs: Any = make()
+        mode = gymnasium.vector.AutoresetMode(self.envs.metadata.get("autoreset_mode", "NextStep"))
+        require(mode.name == "NEXT_STEP", "it must reset by AutoresetMode.NEXT_STEP")
+        super().__init__(self.envs.single_observation_space, self.envs.single_action_space, flags)
+        self.limit = options.get("max_episode_steps", spec.max_episode_steps)
+        if self.has_copies:
+            self.keys, self.limit = {name: name for name in self.keys}, self.envs.call("limit")[0]
+        is_stock = str(spec.entry_point).startswith("gymnasium.") and "render_mode" not in options
+        self.takes_any_thread = flags.async_envs or (is_stock and not flags.env_wrappers)
+        self.render, self.seed = lambda _: self.envs.render()[0], seed
+        self.frame_rate, self.is_serving = self.envs.metadata.get("render_fps") or 30, False
+        self.actions, self.steps = SimpleQueue[Any](), SimpleQueue[TimeStep]()
+        self.error: BaseException | None = None
+
+    def make_step(self, observation: Any, *result: Any) -> TimeStep:
+        if FAULT in result[-1]:
+            raise RunError(*next(filter(None, result[-1][FAULT])))
+        self.check_values(*for_host(step := super().make_step(observation, *result)))
+        return step
+
+    def reset(self) -> tuple[Any, Any]:
+        (observation, info), zeros = self.envs.reset(seed=self.seed), np.zeros(self.envs.num_envs)
+        self.last = self.make_step(observation, zeros, zeros, zeros, info)
+        return None, observation
+
+    def serve(self, compiled: Callable, *inputs: Any) -> Any:
+        """Many simulators work only on the thread that made them, so a helper runs the program."""
+        with ThreadPoolExecutor(1) as helper:
+            self.is_serving = True
+            future = helper.submit(lambda: jax.block_until_ready(compiled(*inputs)))
+            future.add_done_callback(lambda _: self.actions.put(None))
+            while (action := self.actions.get()) is not None:
+                self.steps.put(self.step_on_host(action))
+            self.is_serving = False
+        return future.result()
+
+    def step(self, _: None, action: Array, active: None) -> tuple[None, TimeStep]:
+        def ask(action: Array) -> TimeStep:
+            if self.takes_any_thread or not self.is_serving:  # It saves two changes of thread.
+                return self.step_on_host(np.asarray(action))
+            self.actions.put(np.asarray(action))
+            return self.steps.get()
+
+        def fill(_: Any, buffers: TimeStep, action: Array) -> None:
+            for buffer, value in zip(*map(jax.tree.leaves, (buffers, ask(action))), strict=True):
+                np.asarray(buffer)[...] = value
+
+        with suppress(UsageError):  # A CPU can lend its buffers. Copies would outlast many steps.
+            lend = import_name("jax.experimental.buffer_callback:buffer_callback")
+            if jax.default_backend() == "cpu":
+                return None, lend(fill, self.last, has_side_effect=True)(action)
+        return None, io_callback(ask, self.last, action)
+
+    def step_on_host(self, action: np.ndarray) -> TimeStep:
+        try:  # Compiled code cannot be left midway: after a fault it gets steps that are not valid.
+            if self.error is None and not (self.is_serving and STOP_SIGNALS):
+                self.last = self.make_step(*self.envs.step(self.decode(action)))
+                return self.last
+        except BaseException as error:
+            self.error = error
+        return self.last._replace(valid=~self.last.valid)
+
+    def close(self) -> None:  # After losing a worker, Gymnasium's own would raise or wait for ever.
         vector = self.envs.unwrapped
         workers = vector.processes if isinstance(vector, gymnasium.vector.AsyncVectorEnv) else []
         if not workers or vector._state.name == "DEFAULT":  # No call is under way.
-            with suppress(*LOST_WORKER):
+            with surviving("Closing the environment"), suppress(*LOST_WORKER):
                 self.envs.close()
-        end_workers(workers)
+        end_processes([worker for worker in workers if worker.is_alive()])
         vector.closed = True  # or its finaliser would try again
 
 
-class JaxSource:
-    """An environment with gymnax's interface, vectorised on the device."""
-
-    def __init__(self, flags: Flags, keys: list[str], seed: int, options: Record) -> None:
-        require("render_mode" not in options, "it has no pictures. Add --eval-env-backend envpool")
-        path = JAX_ENVS[flags.env_id].value if flags.env_id in JAX_ENVS.names else flags.env_id
-        env_class = import_name(path) if ":" in path else type(import_name("gymnax").make(path)[0])
-        arguments = options.keys() & inspect.signature(env_class).parameters
-        self.env = env = env_class(**{name: options.pop(name) for name in arguments})
-        params = env.default_params
+class JaxSource(SpaceMap):  # an environment with gymnax's interface, vectorised on the device
+    def __init__(self, flags: Flags, seed: int, options: Record) -> None:
+        make, draws = find_jax_class(flags.env_id), options.pop("render_mode", None)
+        twin = "backend envpool" if flags.env_id in JAX_ENVS.names else "id with a Gymnasium twin"
+        require(hasattr(make, "draw") or not draws, f"it has no pictures. Add --eval-env-{twin}")
+        takes = {"overrides", *options} & inspect.signature(make).parameters.keys()
+        self.env = env = make(**{n: options.pop(n) for n in [*options] if {n, "overrides"} & takes})
+        params: Any = getattr(env, "default_params", None)
+        require(dataclasses.is_dataclass(params) or not options, f"it takes no {[*options]}")
         params = dataclasses.replace(params, **options) if options else params
-        self.spaces = [env.observation_space(params), env.action_space(params)]
-        for index, space in enumerate(self.spaces):
-            if not isinstance(space, spaces.Space):
-                convert = import_name("gymnax.environments.spaces:gymnax_space_to_gym_space")
-                self.spaces[index] = convert(space)
-        self.params, self.keys, self.seed, self.num_envs = params, keys, seed, flags.num_envs
-        self.envs, self.frame_rate, self.close = None, 30, lambda: None  # It holds only arrays.
+        both = [s(params) if callable(s) else s for s in (env.observation_space, env.action_space)]
+        convert = partial(import_name, "gymnax.environments.spaces:gymnax_space_to_gym_space")
+        seen, acted = (each if isinstance(each, spaces.Space) else convert()(each) for each in both)
+        super().__init__(seen, acted, flags)
+        self.params, self.seed = params, seed
+        limit = getattr(params, "max_episode_steps", getattr(params, "max_steps_in_episode", None))
+        self.render = lambda state: env.draw(jax.tree.map(lambda array: array[0], state[1]), params)
+        self.reset_all, self.limit = jax.jit(jax.vmap(lambda key: env.reset(key, params))), limit
+        self.envs, self.close, self.frame_rate = None, lambda: None, getattr(env, "frame_rate", 30)
 
     def reset(self) -> tuple[Any, Any]:
-        keys = jax.random.split(jax.random.PRNGKey(self.seed), self.num_envs + 1)
-        observation, state = jax.jit(jax.vmap(lambda k: self.env.reset(k, self.params)))(keys[1:])
-        return (keys[0], state, observation, np.zeros(self.num_envs, bool)), observation
+        keys = jax.random.split(jax.random.PRNGKey(self.seed), self.flags.num_envs + 1)
+        result, ended = self.reset_all(keys[1:]), np.zeros(self.flags.num_envs, bool)
+        require(type(result) is tuple and len(result) == 2, "reset must return observation, state")
+        return (keys[0], result[1], result[0], ended), result[0]
 
     def step(self, simulator: Any, action: Array, active: Array | None) -> tuple[Any, TimeStep]:
-        """gymnax resets at once. Holding the new episode for a step gives envpool's convention."""
-        key, state, held, ended = simulator
-        keys = jax.random.split(key, self.num_envs + 1)
+        (_, state, held, ended), keys = simulator, jax.random.split(simulator[0], len(action) + 1)
         step_all = jax.vmap(self.env.step, (0, 0, 0, None))
-        observation, next_state, *result, info = step_all(keys[1:], state, action, self.params)
-        step = make_step((select(ended, held, info["final_observation"]), *result, info), self.keys)
+        *result, info = step_all(keys[1:], state, self.decode(action), self.params)
+        require(len(result) == 5, f"its step returns {len(result) + 1} values. {PROTOCOL}")
+        require("final_observation" in (info or ()), f"it gives no final_observation. {PROTOCOL}")
+        old, new = (jax.tree.leaves(each) for each in ([held, state], result[:2]))
+        kept = [(b.shape, jnp.result_type(a, b)) for a, b in zip(old, new, strict=False)]
+        require(kept == [(a.shape, a.dtype) for a in old], "its shapes or types change in a step")
+        seen = select(jnp.logical_or(*result[3:]).ravel(), info["final_observation"], result[0])
+        step = self.make_step(select(ended, held, seen), *result[2:], info)  # A reset waits a step.
         paused = jnp.zeros_like(ended) if active is None else ~active
-        state, held = select(ended | paused, (state, held), (next_state, observation))
+        state, held = select(ended | paused, (state, held), (result[1], result[0]))
         return (keys[0], state, held, jnp.where(paused, ended, step.done & ~ended)), step
 
 
-# ---- The environment -----------------------------------------------------------------------------
-def is_image(space: Any) -> bool:  # bytes with two or three axes, enough for the convolutions
-    is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
-    return is_bytes and len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= 36
-
-
-def flatten(space: Any, observation: Any) -> Array:
-    """One observation as a float32 vector: keys in sorted order, categories one-hot."""
-    require(not is_image(space), "Images inside Dict or Tuple observations are not supported.")
-    match space:
-        case spaces.Dict():
-            parts = [flatten(space[key], observation[key]) for key in sorted(space.keys())]
-        case spaces.Tuple():
-            parts = [flatten(*pair) for pair in zip(space.spaces, observation, strict=True)]
-        case spaces.Discrete():
-            parts = [jax.nn.one_hot(observation - int(space.start), int(space.n)).ravel()]
-        case spaces.MultiDiscrete():
-            indices = (observation - space.start).ravel()
-            parts = [jax.nn.one_hot(indices[i], n) for i, n in enumerate(space.nvec.flat)]
-        case spaces.Box() | spaces.MultiBinary():
-            parts = [jnp.ravel(observation)]
-        case _:
-            raise UsageError(f"{type(space).__name__} observations are not supported. Use a Box.")
-    return jnp.concatenate(parts).astype(jnp.float32)
-
-
-class SpaceMap:
-    """The vocabulary's Spaces, with the mappings to and from them. It needs no simulator."""
-
-    def __init__(self, observation_space: Any, action_space: Any) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
-        self.action_choices: np.ndarray | None = None
-        self.bounded = np.ones(action_space.shape or (), bool)
-        if isinstance(space := action_space, spaces.Discrete | spaces.MultiDiscrete):
-            self.action_choices = np.ravel(space.n if hasattr(space, "n") else space.nvec)
-        elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-            self.bounded = (space.low > -1e30) & (space.high < 1e30)  # Some write infinity as 3e38.
-        else:
-            raise UsageError(f"Actions must be a Box of floats or (Multi)Discrete, not {space}.")
-        self.action_size, self.has_images = self.bounded.size, is_image(observation_space)
-        example = jax.tree.map(np.zeros_like, observation_space.sample())
-        self.observation_shape: tuple[int, ...] = jax.eval_shape(lambda: self.encode(example)).shape
-
-    def encode(self, observation: Any) -> Array:
-        if not self.has_images:
-            return flatten(self.observation_space, observation)
-        image = jnp.atleast_3d(observation)
-        return jnp.moveaxis(image, 0, -1) if image.shape[0] < image.shape[-1] else image
-
-    def decode(self, action: Array) -> Array:
-        space, action = self.action_space, action.reshape(-1, *self.action_space.shape)
-        if self.action_choices is not None:
-            return action + space.start
-        low, high = np.where(self.bounded, space.low, -1), np.where(self.bounded, space.high, 1)
-        # A NaN can all but hang a simulator. It still stops the run, by way of the learner.
-        action = (high + low) / 2 + (high - low) / 2 * jnp.nan_to_num(action)
-        return jnp.clip(action, space.low, space.high)
-
-
-class Environment(SpaceMap):
-    """Any source as the vocabulary's Simulator."""
-
+class Environment(SpaceMap):  # any source as the vocabulary's Simulator
     def __init__(self, flags: Flags, seed: int, pictures: bool = False) -> None:
         sources: Record = dict(envpool=EnvpoolSource, gymnasium=GymnasiumSource, jax=JaxSource)
-        self.info_keys, self.num_envs = sorted({"is_success", *flags.log_info}), flags.num_envs
-        self.repeats = 1 if flags.env_backend == "gymnasium" else flags.action_repeat
+        self.num_envs, self.blaming = flags.num_envs, partial(blaming, flags.env_id)
+        self.streams = random.getstate(), np.random.get_state()  # Some environments draw on these.
+        random.seed(seed), np.random.seed(seed)
         options = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
         refusal = f"Cannot make {flags.env_id} on {flags.env_backend} with {json.dumps(options)}"
-        with blaming_the_environment("as it started", refusal):
-            self.source = sources[flags.env_backend](flags, self.info_keys, seed, options)
-        self.close = self.source.close
-        super().__init__(*self.source.spaces)
+        with self.blaming("as it started", refusal):
+            self.source = source = sources[flags.env_backend](flags, seed, options)
+        self.call, self.play = getattr(source, "serve", operator.call), jax.jit(self.play_agent)
+        super().__init__(source.observation_space, source.action_space, flags)
+
+    def close(self) -> None:
+        self.source.close(), random.setstate(self.streams[0]), np.random.set_state(self.streams[1])
+
+    def __str__(self) -> str:
+        shape, limit = " x ".join(map(str, self.observation_shape)), self.source.limit
+        seen = f"an image of {shape} through the CNN" if self.has_images else f"a vector of {shape}"
+        seen += f" ({len(self.actor_inputs)} for the actor)" if self.flags.actor_keys else ""
+        ending = f"an episode limit of {limit}" if limit else "no episode limit"
+        return f"{seen}, actions in {' '.join(str(self.action_space).split()):.100}, {ending}"
 
     def reset(self) -> EnvState:
-        with blaming_the_environment("during a reset"):
-            simulator, observation = self.source.reset()
-        zeros: Any = np.zeros(self.num_envs, "float32")
-        no, report = zeros > 0, dict.fromkeys(["return", "length", *self.info_keys], zeros)
-        observation = jax.jit(jax.vmap(self.encode))(observation)
-        return EnvState(simulator, TimeStep(observation, zeros, no, no, no, no, report))
+        with self.blaming("during a reset"):
+            (simulator, observation), zeros = self.source.reset(), np.zeros(self.num_envs)
+            step = self.make_step(jax.device_get(observation), zeros, zeros, zeros, {})
+            self.check_values(*for_host(step))
+        report = step.report | {"length": step.reward}
+        return EnvState(simulator, step._replace(valid=step.done, report=report))
+
+    def merge(self, before: Record, now: Record) -> Record:  # Totals add up. The rest is replaced.
+        totals = now.keys() - {"is_success", STRAY, *self.flags.log_info}
+        now = now | {name: now[name] + jnp.nan_to_num(before[name]) for name in sorted(totals)}
+        return {name: jnp.where(jnp.isnan(now[name]), before[name], now[name]) for name in now}
 
     def step(self, state: EnvState, action: Array) -> EnvState:
-        action, last, valid = self.decode(action), state.last, ~state.last.done
-
-        def repeat(_: int, so_far: EnvState) -> EnvState:
-            before, active = so_far.last, valid & ~so_far.last.done
+        def repeat(index: int, so_far: EnvState) -> EnvState:
+            before, active = so_far.last, (index == 0) | valid & ~so_far.last.done
             simulator, now = self.source.step(so_far.simulator, action, active)
-            now = now._replace(reward=before.reward + now.reward)
-            now.report["return"] += before.report["return"]
+            report = self.merge(before.report, now.report)
+            now = now._replace(reward=before.reward + now.reward, report=report)
             return EnvState(simulator, select(active, now, before))
 
-        simulator, raw = state = EnvState(*self.source.step(state.simulator, action, None))
-        if self.repeats > 1:
-            simulator, raw = jax.lax.fori_loop(1, self.repeats, repeat, state)
-        # Some simulators repeat the last reward on a reset step.
-        reward, score = jnp.where(valid, raw.reward, 0), jnp.where(valid, raw.report["return"], 0)
-        for total, gain in [("return", score), ("length", valid)]:
-            raw.report[total] = jnp.where(last.game_over, 0, last.report[total]) + gain
-        observation, game_over = jax.vmap(self.encode)(raw.observation), raw.game_over & valid
-        terminated, truncated = raw.terminated & valid, raw.truncated & valid
-        step = TimeStep(observation, reward, terminated, truncated, valid, game_over, raw.report)
-        return EnvState(simulator, step)
+        # A NaN can all but hang a simulator. It still stops the run, by way of the learner.
+        action, last, valid = jnp.nan_to_num(action), state.last, ~state.last.done
+        with self.blaming("as it was compiled"):
+            if (repeats := self.flags.action_repeat) == 1 or self.flags.env_backend == "gymnasium":
+                simulator, raw = self.source.step(state.simulator, action, None)
+            else:
+                unknown = {key: np.nan * last.reward for key in last.report if key != "length"}
+                start = state._replace(last=last._replace(reward=0 * last.reward, report=unknown))
+                simulator, raw = jax.lax.fori_loop(0, repeats, repeat, start)
+        valid &= raw.valid  # Some simulators repeat the last reward and info on a reset step.
+        now = {name: jnp.where(valid, raw.report[name], jnp.nan) for name in self.keys}
+        now |= {"return": jnp.where(valid, raw.report["return"], 0), "length": valid * 1.0}
+        before = {name: jnp.where(last.game_over, jnp.nan, last.report[name]) for name in now}
+        reward, report = jnp.where(valid, raw.reward, 0), raw.report | self.merge(before, now)
+        ends = raw.terminated & valid, raw.truncated & valid, valid, raw.game_over & valid
+        return EnvState(simulator, TimeStep(raw.observation, reward, *ends, report))
 
-    def draw(self) -> np.ndarray:
-        refusal = "The environment cannot be drawn for a window or a video (MuJoCo needs EGL)"
-        with blaming_the_environment("while a frame was drawn", refusal):
-            return np.array(self.source.render()[0], np.uint8)
+    def play_agent(self, agent: Any, state: EnvState, seeds: Array) -> Any:  # a step for each seed
+        def step(state: EnvState, seed: Array) -> tuple[EnvState, TimeStep]:
+            keys = [jax.random.PRNGKey(seed)] if self.flags.eval_sample else []
+            state = self.step(state, act(self.flags, self, agent, state.last.observation, *keys))
+            return state, state.last
 
-    def check(self, steps: TimeStep, when: str) -> None:
-        """Stop at a fault in these steps, as `for_host` left them, and name its source."""
-        if error := getattr(self.source, "error", None):
-            with blaming_the_environment(when):
+        state, steps = jax.lax.scan(step, state, seeds)
+        return state, (steps.game_over, steps.report, for_host(steps))
+
+    def check(self, sizes: Any, when: str) -> None:  # Stops at a fault, and names its source.
+        with self.blaming(when):
+            if error := getattr(self.source, "error", None):
                 raise error
-        for name, values in [("observation", steps.observation), ("reward", steps.reward)]:
-            if (faults := np.argwhere(~np.isfinite(values))).size:
-                raise RunError(f"Environment {faults[0, -1]} gave a non-finite {name} {when}.")
-
-
-def for_host(steps: TimeStep) -> TimeStep:
-    """Observations stay on the device: one number each is enough to notice a NaN."""
-    return steps._replace(observation=steps.observation.reshape(*steps.valid.shape, -1).sum(-1))
+            self.check_values(*sizes)
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
 def make_evaluation_env(flags: Flags) -> Environment:
-    """Always new and seeded alike, so that no evaluation depends on an earlier one."""
-    backend = flags.eval_env_backend or flags.env_backend
-    options = flags.env_kwargs | flags.eval_env_kwargs
-    size = min(flags.eval_num_envs, flags.eval_episodes)
-    flags = dataclasses.replace(flags, env_backend=backend, env_kwargs=options, num_envs=size)
-    return Environment(flags, derive_seed(flags.seed, 0), flags.render or flags.capture_video)
+    options = ({} if flags.eval_env_id else flags.env_kwargs) | flags.eval_env_kwargs
+    name, backend = flags.eval_env_id or flags.env_id, flags.eval_env_backend or flags.env_backend
+    size, draws = min(flags.eval_num_envs, flags.eval_episodes), flags.render or flags.capture_video
+    task: Record = dict(env_id=name, env_backend=backend, env_kwargs=options, num_envs=size)
+    return Environment(dataclasses.replace(flags, **task), derive_seed(flags.seed, 0), draws)
 
 
-class Screen:
-    """Takes the first environment's pictures to a window, a video file or both."""
-
+class Screen:  # takes the first environment's pictures to a window, a video file or both
     def __init__(self, flags: Flags, env: Environment, video: Path | None) -> None:
-        self.pygame, self.writer, self.resources = None, None, ExitStack()
-        self.close = self.resources.close
-        self.rate = (flags.render_fps or env.source.frame_rate) / flags.action_repeat
+        self.env, self.rate = env, (flags.render_fps or env.source.frame_rate) / flags.action_repeat
+        self.pygame, self.writer, driver = None, None, None
         if flags.render:
             os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
             self.pygame = pygame = import_name("pygame", "Install pygame-ce.")
-            driver, self.clock = None, pygame.time.Clock()
             with suppress(pygame.error):
                 pygame.display.init()
-                self.resources.callback(pygame.display.quit)
-                driver = pygame.display.get_driver()
+                driver, self.clock = pygame.display.get_driver(), pygame.time.Clock()
             visible = driver not in ("offscreen", "dummy") or "SDL_VIDEODRIVER" in os.environ
             require(driver and visible, "--render needs a display. Use --capture-video instead.")
         if flags.capture_video and video:
             video.parent.mkdir(exist_ok=True)
-            get_writer = import_name("imageio.v2:get_writer", "Install imageio[ffmpeg].")
-            options = dict(fps=self.rate, macro_block_size=2, ffmpeg_log_level="error")
-            self.writer = self.resources.enter_context(get_writer(video.resolve(), **options))
+            start = import_name("imageio.v2:get_writer", "Install imageio[ffmpeg].")
+            self.writer = start(video, fps=self.rate, macro_block_size=2, ffmpeg_log_level="error")
 
-    def show(self, picture: np.ndarray) -> None:
+    def show(self, state: EnvState) -> None:
+        refusal = "The environment cannot be drawn for a window or a video (MuJoCo needs EGL)"
+        with self.env.blaming("while a frame was drawn", refusal):
+            picture = np.array(self.env.source.render(state.simulator), np.uint8)
         if self.writer:
-            with signals_hidden_from_children():
-                self.writer.append_data(picture)
+            self.writer.append_data(picture)
         if (pygame := self.pygame) and pygame.display.get_init():
-            surface = pygame.surfarray.make_surface(picture.swapaxes(0, 1))
-            window = pygame.display.get_surface() or pygame.display.set_mode(surface.get_size())
-            window.blit(surface, (0, 0))
-            pygame.display.flip()
-            self.clock.tick(self.rate)
+            window = pygame.display.get_surface() or pygame.display.set_mode(picture.shape[1::-1])
+            window.blit(pygame.surfarray.make_surface(picture.swapaxes(0, 1)), (0, 0))
+            pygame.display.flip(), self.clock.tick(self.rate)
             if any(event.type == pygame.QUIT for event in pygame.event.get()):
                 pygame.display.quit()
 
+    def close(self) -> None:
+        self.writer and self.writer.close(), self.pygame and self.pygame.display.quit()
 
-def evaluate(flags: Flags, agent: Any, video: Path | None = None) -> list[Metrics]:
-    """The reports of --eval-episodes episodes, or none if a signal came."""
 
-    @jax.jit
-    def step(agent: Any, state: EnvState) -> tuple[EnvState, TimeStep]:
-        state = env.step(state, act(flags, env, agent, state.last.observation))
-        return state, for_host(state.last)
-
-    with closing(make_evaluation_env(flags)) as env, closing(Screen(flags, env, video)) as screen:
-        # A fixed quota each: taking the first episodes to end would favour short ones.
-        quota = np.bincount(np.arange(flags.eval_episodes) % env.num_envs)
-        state, episodes = env.reset(), []
+def evaluate(flags: Flags, agent: Any, video: Path | None = None, env: Any = None) -> list[Metrics]:
+    """The reports of --eval-episodes episodes, seeded alike each time, or none if a signal came."""
+    env, draws = env or make_evaluation_env(flags), flags.render or flags.capture_video
+    length = 20 if env.flags.env_backend == "jax" and not draws else 1  # steps in one call
+    quota = np.bincount(np.arange(flags.eval_episodes) % env.num_envs)  # or short ones would win
+    playing, episodes, shown = quota < 0, list[Metrics](), time.monotonic()
+    seed, noise = derive_seed(flags.seed, 0), np.random.default_rng(flags.seed)
+    with closing(env), closing(Screen(flags, env, video)) as screen:
         while quota.any() and not STOP_SIGNALS:
-            state, last = step(agent, state)
-            env.check(last := jax.tree.map(np.asarray, last), "during evaluation")
-            if quota[0] and (flags.render or flags.capture_video):
-                screen.show(env.draw())
-            endless = last.report["length"] >= flags.eval_max_episode_steps
-            for index in np.flatnonzero((last.game_over | endless) & (quota > 0)):
-                episodes.append({key: float(value[index]) for key, value in last.report.items()})
-                quota[index] -= 1
-                if not last.game_over[index]:
-                    warn("An episode was cut at --eval-max-episode-steps; its environment stops.")
-                    quota[index] = 0
+            if not playing.any():  # at first, and again for those whose episodes were cut
+                env.source.seed = seed + len(episodes)
+                state, playing = env.reset(), quota > 0
+            state, results = env.call(env.play, agent, state, noise.integers(2**31, size=length))
+            over, report, sizes = jax.tree.map(np.asarray, results)
+            env.check(sizes, "during evaluation")
+            if playing[0] and draws:
+                screen.show(state)
+            cut = report["length"] >= flags.eval_max_episode_steps
+            for now, index in np.argwhere(over | cut):
+                if playing[index]:
+                    episodes.append({key: float(each[now, index]) for key, each in report.items()})
+                    quota[index] -= 1
+                    playing[index] = quota[index] and over[now, index]
+                    over[now, index] or warn("An episode was cut at --eval-max-episode-steps.")
+            if time.monotonic() > shown + 10:
+                shown, longest = time.monotonic(), f"{report['length'].max():,.0f} steps into one"
+                say(f"evaluating: {len(episodes)} of {flags.eval_episodes} episodes, {longest}")
     return [] if quota.any() else episodes
 
 
-def average_reports(episodes: Sequence[Metrics], prefix: str, total: str = "") -> Metrics:
-    """Each value's mean over the episodes that have it."""
+def average_reports(reports: Record, prefix: str, counted: set[str]) -> Metrics:
+    """Each value's mean. In a sum or a flag, which `counted` remembers, a missing one is 0."""
+    total, means = "episode_" if prefix == "train/" else "", {}
     names = {"return": f"{total}return", "length": f"{total}length", "is_success": "success_rate"}
-    means = {}
-    for key in episodes[0] if episodes else ():
-        if values := [episode[key] for episode in episodes if math.isfinite(episode[key])]:
-            means[prefix + names.get(key, key)] = float(np.mean(values))
+    for key, values in reports.items() if (episodes := np.sum(reports["length"] > 0)) else ():
+        values = values[np.isfinite(values)].astype(float)
+        if values.size and (key.endswith(("_sum", "is_success")) or (values == 1).all()):
+            counted.add(key)
+        if count := episodes if key in counted else values.size:
+            means[prefix + names.get(key, key)] = values.sum() / count
     return means
 
 
-def announce_evaluation(flags: Flags, episodes: list[Metrics], step: int) -> Metrics:
-    returns = np.sort([episode["return"] for episode in episodes])
+def announce_evaluation(episodes: list[Metrics], step: int, counted: set[str]) -> Metrics:
+    reports = {key: np.array([episode[key] for episode in episodes]) for key in episodes[0]}
+    returns, metrics = np.sort(reports["return"]), average_reports(reports, "eval/", counted)
     mean, deviation, worst = returns.mean(), returns.std(), returns[: math.ceil(len(returns) / 10)]
     say(f"step {step:,}: return {mean:.1f} ± {deviation:.1f} over {len(returns)} episodes")
-    metrics = average_reports(episodes, "eval/")
-    for key in flags.log_info:
-        if key != "is_success" and f"eval/{key}" not in metrics:
-            warn(f"--log-info {key}: no episode ended with that key in its info.")
+    for key in [k for k in reports.keys() - {"is_success", *counted} if np.isnan(reports[k]).any()]:
+        warn(f"Some episodes have no info for {key}, and its mean leaves them out.")
     return metrics | {"eval/return_std": deviation, "eval/return_worst_tenth": worst.mean()}
 
 
 # ---- The run folder ------------------------------------------------------------------------------
 @contextmanager
-def atomic_file(path: Path) -> Iterator[Any]:
-    """The path holds its old content or all of the new, whenever the process dies."""
+def atomic_file(path: Path) -> Iterator[Any]:  # It has its old content or all of the new, always.
     path.parent.mkdir(exist_ok=True)
     try:
         with (draft := Path(f"{path}.partial")).open("wb") as file:
@@ -1254,9 +1502,7 @@ def atomic_file(path: Path) -> Iterator[Any]:
 
 
 @dataclasses.dataclass
-class Progress:
-    """The host's part of a checkpoint. Python's integers do not overflow."""
-
+class Progress:  # the host's part of a checkpoint, since Python's integers do not overflow
     step: int = 0
     seconds: float = 0.0
     compile_seconds: float = 0.0
@@ -1280,13 +1526,12 @@ def exact_policy(flags: Flags, env: Spaces) -> Callable:  # without a GPU's shor
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path, self.name, self.locks = Path(path), str(path), ExitStack()
+    def __init__(self, path: str | Path, home: str = "") -> None:
+        self.path, self.name, self.locks = Path(home, path), str(path), ExitStack()
         self.close, script = self.locks.close, self.path / "script.py"
         self.remedy = f"Use the file that trained it{f', {script}' if script.exists() else ''}."
 
-    def claim(self, resume: bool) -> None:
-        """Make or reopen the folder, and lock it. From now on `path` follows it if it is moved."""
+    def claim(self, resume: bool) -> None:  # From now on, `path` follows the folder if it is moved.
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             used = any(p.suffix != ".partial" and p.name != ".lock" for p in self.path.iterdir())
@@ -1295,54 +1540,47 @@ class RunFolder:
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # Earlier releases lock this.
             lock = self.locks.enter_context((self.path / ".lock").open("w"))  # NFS needs the "w".
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UsageError(f"Another process is training in {self.name}. Stop it.") from error
         except OSError as error:
+            require(not isinstance(error, BlockingIOError), f"Another process has {self.name}.")
             raise UsageError(f"Cannot use {self.name} ({error}). Change --run-dir.") from error
         self.path = Path(f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else self.path)
 
-    def write_json(self, name: str, content: Record) -> None:
+    def write_json(self, name: str, content: Record, **options: Any) -> None:
         with atomic_file(self.path / name) as file:
-            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+            file.write(json.dumps(content, allow_nan=False, **options or {"indent": 2}).encode())
 
     def read_config(self) -> Record:
         try:
             config = json.loads((self.path / "config.json").read_bytes())
             name, version, _ = config["algorithm"], config["format"], config["settings"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise UsageError(f"{self.name} holds no run: it has no sound config.json.") from error
         require(name == ALGORITHM, f"Use {name}.py, or a copy, for {self.name}. {self.remedy}")
         require(version == FORMAT, f"{self.name} has format {version}. Upgrade this file.")
         return config
 
     def read_flags(self, whole: bool = False) -> Flags:
-        """Unless they are needed whole, another copy's own settings are left to the probe."""
-        config, known = self.read_config(), vars(Flags()).keys()
-        stored = LEGACY | config["settings"] | {"resume": None}
+        config, known = self.read_config(), vars(Flags()).keys()  # The probe judges a copy's own.
+        stored = LEGACY | {"legacy_spaces": True} | config["settings"] | {"resume": None}
         unknown = stored.keys() - known - set([] if whole else config.get("own_settings", []))
         require(not unknown, f"{self.name} has the settings {sorted(unknown)}. {self.remedy}")
         stored = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
         return Flags(**{name: stored[name] for name in known & stored.keys()})
 
     def write_config(self, flags: Flags, trains: bool = True) -> Record:
-        """An earlier version of the script that trained this run stays beside it, on the record."""
-        new: Record = {"format": FORMAT, "algorithm": ALGORITHM, "run_id": secrets.token_hex(8)}
-        config = self.read_config() if flags.resume else new
-        version, script = hashlib.sha256(SCRIPT).hexdigest(), self.path / "script.py"
-        if trains and self.checkpoints() and (earlier := config["script_sha256"]) != version:
-            config["earlier_scripts"] = [*config.get("earlier_scripts", []), earlier]
-            with suppress(FileNotFoundError):
-                script.replace(self.path / f"script_{earlier[:8]}.py")
+        new: Record = {"format": FORMAT, "algorithm": ALGORITHM, "run_id": os.urandom(8).hex()}
+        config, script = self.read_config() if flags.resume else new, self.path / "script.py"
+        if trains:  # An earlier version of the script stays beside this one, on the record.
+            version = hashlib.sha256(SCRIPT).hexdigest()
+            if self.checkpoints() and (earlier := config["script_sha256"]) != version:
+                config["earlier_scripts"] = [*config.get("earlier_scripts", []), earlier]
+                script.exists() and script.replace(self.path / f"script_{earlier[:8]}.py")
+            config |= {"script_sha256": version, "own_settings": [*vars(Settings())]}
         libraries = ("jax", "flax", "optax", "numpy", "envpool", "gymnasium")
         found = {n: d.version for n in libraries for d in importlib.metadata.distributions(name=n)}
-        config |= {
-            "settings": dataclasses.asdict(flags),
-            "env_backend": flags.env_backend,
-            "eval_env_backend": flags.eval_env_backend or flags.env_backend,
-            "device": jax.devices()[0].device_kind,
-            "versions": {"python": sys.version.split()[0]} | found,
-        }
-        config |= {"script_sha256": version, "own_settings": [*vars(Settings())]} if trains else {}
+        config |= dict(settings=vars(flags), versions={"python": sys.version.split()[0]} | found)
+        config |= dict(env_backend=flags.env_backend, device=jax.devices()[0].device_kind)
+        config["eval_env_backend"] = flags.eval_env_backend or flags.env_backend
         self.write_json("config.json", config)
         if trains:
             with atomic_file(script) as file:
@@ -1352,8 +1590,10 @@ class RunFolder:
     def checkpoints(self, pattern: str = "step_" + "[0-9]" * 15) -> list[Path]:
         return sorted(self.path.glob(f"checkpoints/{pattern}.npz"), reverse=True)
 
+    def fresh_seed(self, flags: Flags) -> int:  # A resumed run must not replay its first episodes.
+        return derive_seed(flags.seed, 2, *(int(path.stem[5:]) for path in self.checkpoints()[:1]))
+
     def save(self, name: str, parts: Record, progress: Progress) -> None:
-        """A NumPy archive: each array under its path in the pytree, and the progress as JSON."""
         encoder = json.JSONEncoder(default=lambda a: dict(__array__=a.tolist(), dtype=a.dtype.str))
         with atomic_file(self.path / "checkpoints" / f"{name}.npz") as file:
             np.savez(file, progress=encoder.encode(vars(progress)), **arrays_by_path(parts))
@@ -1364,18 +1604,31 @@ class RunFolder:
 
         for path in paths:
             try:
-                with path.open("rb") as file, np.load(file) as archive:  # It tests the checksums.
+                with path.open("rb") as file, np.load(file) as archive:
+                    require(not archive.zip.testzip(), "a checksum differs")
                     counters = json.loads(str(archive["progress"]), object_hook=untag_array)
-                    arrays = dict(archive)
+                    arrays = {k: archive[k] for k in archive if k.split("/")[0] != "replay"}
                 if "probe/actions" not in arrays:  # Files from before it added this at each use.
                     arrays |= {k: v + 1e-8 for k, v in arrays.items() if k.endswith("/variance")}
                 return arrays, Progress(**counters)
-            except DAMAGE as error:
+            except Exception as error:
                 warn(f"{path} is damaged ({error}).")
         raise UsageError(f"{self.name} has no older checkpoint. Restore the damaged, or delete it.")
 
-    def restore(self, arrays: Record, template: Record, env: Spaces) -> Record:
-        """The parts that the template names, unless this file would play the agent differently."""
+    def refill(self, name: str, buffer: Array) -> Array:  # in pieces, so that memory holds only one
+        def put(buffer: Array, rows: Array, start: int) -> Array:
+            whole = jax.lax.dynamic_update_slice_in_dim(jnp.atleast_1d(buffer), rows, start, 0)
+            return whole.reshape(buffer.shape)
+
+        put, shape, start = jax.jit(put, donate_argnums=0), buffer.shape[1:], 0
+        with np.load(self.checkpoints("replay")[0]) as saved, saved.zip.open(f"{name}.npy") as file:
+            file.readline()  # NumPy's header
+            while piece := file.read(256 * math.prod(shape) * buffer.itemsize):
+                rows = np.frombuffer(piece, buffer.dtype).reshape(-1, *shape)
+                buffer, start = put(buffer, rows, start).block_until_ready(), start + len(rows)
+        return buffer
+
+    def restore(self, arrays: Record, template: Record, env: Spaces) -> Record:  # and test by probe
         for name, like in arrays_by_path(template).items():
             misfit = f"{self.name} does not fit this network on these spaces: it has no {name}"
             fits = name in arrays and arrays[name].shape == like.shape
@@ -1383,12 +1636,11 @@ class RunFolder:
         leaves = [jax.device_put(arrays[name]) for name in arrays_by_path(template)]
         parts = jax.tree.unflatten(jax.tree.structure(template), leaves)
         if (stored := arrays.get("probe/actions")) is not None:
-            policy = exact_policy(self.read_flags(), env)
-            errors = abs(policy(parts["agent"], arrays["probe/observations"]) - stored)
+            now = exact_policy(self.read_flags(), env)(parts["agent"], arrays["probe/observations"])
             # Rounding moves a number a little, and can tip a rare choice that is all but level.
             slack = 2e-4 + 0.005 * abs(stored).max() if env.action_choices is None else 0
             refusal = f"This file acts differently from the run in {self.name}. {self.remedy}"
-            require(np.mean(errors <= slack) > 0.99, refusal)
+            require(np.mean(abs(now - stored) <= slack) > 0.99, refusal)
         return parts
 
 
@@ -1401,53 +1653,16 @@ def load_agent(folder: Path, flags: Flags, env: Spaces) -> tuple[Any, Progress]:
     return run.restore(arrays, {"agent": template}, env)["agent"], progress
 
 
-def split_replay(learner: Any) -> tuple[Record, Record]:
-    fields = learner._asdict()  # They come apart from its replay buffer, if it has one.
-    return fields, {"replay": fields.pop("replay")} if "replay" in fields else {}
-
-
-def start_learner(flags: Flags, env: Spaces) -> tuple[Any, Progress]:
-    """A new learner, one with another run's agent, or the one that --resume names."""
-
-    def init(seed: Array, agent: Any) -> Any:
-        agent_key, key = jax.random.split(jax.random.PRNGKey(seed))
-        agent = init_agent(flags, env, agent_key) if agent is None else agent
-        return init_learner(flags, env, agent, key)
-
-    agent, paths = None, (run := RunFolder(flags.resume)).checkpoints() if flags.resume else []
-    if flags.init_from and not paths:
-        agent, _ = load_agent(Path(flags.init_from), flags, env)
-    quickly = {"xla_backend_optimization_level": 0}  # It runs once, so optimising would not pay.
-    learner = jax.jit(init, compiler_options=quickly)(derive_seed(flags.seed, 1), agent)
-    if not paths:
-        return learner, Progress()
-
-    (fields, replay), (arrays, progress) = split_replay(learner), run.read_newest(paths)
-    optional = arrays_by_path({name: fields.get(name) for name in learner._field_defaults})
-    if replay and (paths := run.checkpoints("replay")):
-        buffer, saved = run.read_newest(paths)
-        fields, arrays = fields | replay, buffer | arrays
-        if saved.step != progress.step:
-            warn(f"replay.npz is from step {saved.step}, the checkpoint from {progress.step}.")
-    elif replay:
-        warn("replay.npz is missing, so the replay buffer starts empty.")
-    return learner._replace(**run.restore(optional | arrays, fields, env)), progress
-
-
-class Logger:
-    """Rows of metrics, to metrics.jsonl, TensorBoard and W&B. A step has one row."""
-
+class Logger:  # rows of metrics, one for a step, to metrics.jsonl, TensorBoard and W&B
     def __init__(self, folder: Path, step: int) -> None:
-        self.last_row: Metrics = {}
-        self.wandb: Any = None
+        self.last_row, self.wandb = Metrics(), cast(Any, None)
         (path := folder / "metrics.jsonl").touch()
         with atomic_file(path) as kept:
             for number, line in enumerate(path.read_bytes().splitlines(), 1):
                 try:
                     if (row := json.loads(line))["step"] <= step:  # Later steps are taken again.
-                        kept.write(json.dumps(row).encode() + b"\n")
-                        self.last_row = row
-                except (ValueError, LookupError, TypeError):
+                        self.last_row, _ = row, kept.write(json.dumps(row).encode() + b"\n")
+                except (ValueError, LookupError, TypeError, RecursionError):
                     warn(f"Line {number} of metrics.jsonl is damaged, and is left out.")
         self.file = path.open("ab", buffering=0)
         self.events = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
@@ -1455,32 +1670,17 @@ class Logger:
 
     def track(self, flags: Flags, folder: Path, run_id: str) -> None:
         wandb = import_name("wandb", "Install it, or leave out --track.")
+        options: Record = dict(project=flags.wandb_project_name, entity=flags.wandb_entity)
+        options["group"] = os.environ.get("WANDB_RUN_GROUP", f"{ALGORITHM}-{flags.env_id}")
+        options |= dict(name=f"{flags.exp_name}-{flags.env_id}-{flags.seed}", dir=folder.resolve())
+        options |= dict(id=run_id, resume="allow", config=vars(flags) | {"algorithm": ALGORITHM})
         for mode in (None, "offline"):
-            self.wandb = wandb
-            with self.surviving_wandb():
-                wandb.init(
-                    project=flags.wandb_project_name,
-                    entity=flags.wandb_entity,
-                    group=os.environ.get("WANDB_RUN_GROUP", f"{ALGORITHM}-{flags.env_id}"),
-                    name=f"{flags.exp_name}-{flags.env_id}-{flags.seed}",
-                    id=run_id,
-                    resume="allow",
-                    config=dataclasses.asdict(flags) | {"algorithm": ALGORITHM},
-                    dir=folder.resolve(),
-                    mode=mode,
-                    settings=wandb.Settings(init_timeout=10, finish_timeout=300, console="off"),
-                ).define_metric("*", step_metric="step")
-                return
+            with surviving("W&B"):
+                limits = wandb.Settings(init_timeout=10, finish_timeout=300, console="off")
+                self.wandb = wandb.init(mode=mode, reinit="create_new", settings=limits, **options)
+                return self.wandb.define_metric("*", step_metric="step")
             with suppress(Exception):
                 wandb.teardown()
-
-    @contextmanager
-    def surviving_wandb(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            warn(f"W&B failed ({error}). Training goes on without its server.")
-            self.wandb = None
 
     def log(self, progress: Progress, metrics: Metrics, video: Path | None = None) -> None:
         metrics = {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
@@ -1489,279 +1689,360 @@ class Logger:
             self.file.truncate(self.file.seek(-len(json.dumps(self.last_row)) - 1, os.SEEK_END))
             row = self.last_row | metrics
         self.file.write(json.dumps(row).encode() + b"\n")
-        self.last_row = row
         summary = {"value": [{"tag": key, "simple_value": value} for key, value in metrics.items()]}
         self.events.write_event(Event(wall_time=time.time(), step=progress.step, summary=summary))
-        self.events.flush()
-        if wandb := self.wandb:
-            with self.surviving_wandb():
-                clip = video and video.exists() and wandb.Video(str(video.resolve()), format="mp4")
-                wandb.log(row | ({"eval/video": clip} if clip else {}))
+        self.last_row, _ = row, self.events.flush()
+        with surviving("W&B"):
+            clip = self.wandb and video and import_name("wandb:Video")(str(video), format="mp4")
+            self.wandb and self.wandb.log(row | ({"eval/video": clip} if clip else {}))
 
     def close(self, status: int) -> None:
         self.file.close()
         self.events.close()
-        if self.wandb:
-            with self.surviving_wandb():
-                self.wandb.finish(exit_code=status)
+        with surviving("W&B"):
+            self.wandb and self.wandb.finish(exit_code=status)
 
 
 # ---- The budget loop -----------------------------------------------------------------------------
-class ProgressLine:
-    """A bar in a terminal, and a plain line every ten seconds elsewhere."""
+class Program:  # the device's side of a run, which runs that differ only in their seeds can share
+    def __init__(self, flags: Flags, env: Environment) -> None:
+        self.flags, self.env, self.policy = flags, env, exact_policy(flags, env)
+        quickly = {"xla_backend_optimization_level": 0}  # It runs once: optimising would not pay.
+        self.init, self.stride = jax.jit(self.new_learner, compiler_options=quickly), 1
+        self.evaluation_env: Any = None
 
-    def __init__(self) -> None:
-        self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
-        self.close, self.shown, self.first = self.bar.close, -math.inf, (0.0, 0.0)
+    def new_learner(self, seed: Array, agent: Any) -> tuple[Record, Record]:
+        agent_key, key = jax.random.split(jax.random.PRNGKey(seed))
+        agent = init_agent(self.flags, self.env, agent_key) if agent is None else agent
+        self.kind = type(learner := init_learner(self.flags, self.env, agent, key))
+        return self.split(learner)
 
-    def show(self, spent: float, step: int, metrics: Callable[[], Metrics]) -> None:
-        if (now := time.monotonic()) - self.shown < (10 if self.bar.disable else 0.2) and spent < 1:
-            return
-        started, first_spent = self.first = self.first if self.shown > -math.inf else (now, spent)
-        self.shown, self.bar.n, latest = now, spent, metrics()
-        score = latest.get("train/episode_return")
-        text = f"step {step:,}  {'no episode yet' if score is None else f'return {score:.1f}'}"
-        text += f"  {latest['train/steps_per_second']:,.0f} steps/s"
-        if spent > first_spent:
-            left = (now - started) * (1 - spent) / (spent - first_spent)
-            text += f"  {tqdm.format_interval(left)} left"
-        self.bar.set_description_str(text)
-        if self.bar.disable:
-            say(f"{spent:4.0%}  {text}")
+    def split(self, learner: Any) -> tuple[Record, Record]:  # The buffer comes apart to be donated.
+        fields = learner._asdict()
+        return fields, {"replay": fields.pop("replay")} if "replay" in fields else {}
+
+    def iteration(self, carry: Any, spent: Array) -> Any:
+        learner, env = self.kind(**carry[0], **carry[1]), self.env
+        learner, state, steps, metrics = iterate(self.flags, env, learner, carry[2], spent)
+        for name, value in metrics.items():
+            require(name not in ("step", "time"), f"Each row has a {name}. Rename that metric.")
+            is_number = np.shape(value) == () and not isinstance(value, dict)
+            require(is_number, f"The metric {name} is no single number. Log a mean, or each part.")
+        (fields, replay), over, self.stride = self.split(learner), steps.game_over, steps.valid.size
+        places = jnp.where(over, over.sum() - over.cumsum().reshape(over.shape), 100)  # 0 is newest
+        recent = jax.tree.map(lambda old: jnp.roll(old, over.sum()), carry[3])
+        recent = {name: recent[name].at[places].set(steps.report[name]) for name in recent}
+        finite = jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(fields)])
+        seen = steps.observation.reshape(-1, *env.observation_shape)
+        seen = seen[:: math.ceil(len(seen) / (16 if env.has_images else 256))]
+        summary = for_host(steps), finite, metrics, masked_mean(steps.reward, steps.valid), recent
+        return (fields, replay, state, recent), seen, summary
+
+    def advance(self, fields: Record, replay: Record, *inputs: Any) -> Any:  # `count` iterations
+        def one(index: Array, so_far: Any) -> Any:
+            carry, seen, summary = iteration(so_far[0], shares[index])
+            return carry, seen, jax.tree.map(lambda a, b: a.at[index].set(b), so_far[2], summary)
+
+        carry, (shares, count) = (fields, replay, *inputs[:2]), inputs[2:]
+        _, seen, summary = jax.eval_shape(iteration := jax.jit(self.iteration), carry, shares[0])
+        summaries = jax.tree.map(lambda a: jnp.zeros((LONGEST_CALL, *a.shape), a.dtype), summary)
+        return jax.lax.fori_loop(0, count, one, (carry, jnp.zeros_like(seen), summaries))
 
 
-class Training:
-    """The host's side of a run: it checks budgets, logs, evaluates and saves."""
-
-    def __init__(self, flags: Flags, env: Environment, folder: RunFolder, launch: float) -> None:
-        self.learner, self.progress = start_learner(flags, env)
-        if self.progress.env_state is not None:
-            with blaming_the_environment("while its state was restored"):
-                env.source.envs.load_state_dict(self.progress.env_state)
+class Training:  # the host's side of a run: it plans calls, checks them, logs, evaluates and saves
+    def __init__(self, program: Program, flags: Flags, folder: RunFolder, launch: float) -> None:
+        self.program, self.env, self.folder = program, program.env, folder
+        self.progress, agent, paths = Progress(), None, folder.checkpoints() if flags.resume else []
+        if flags.init_from and not paths:
+            agent, _ = load_agent(Path(flags.init_from), flags, self.env)
+        self.fields, self.replay = program.init(derive_seed(flags.seed, 1), agent)
+        if paths:
+            self.restore(*folder.read_newest(paths))
         folder.claim(resume=bool(flags.resume))
-        if idle := bool(folder.checkpoints()) and self.progress.share_of_budget(flags) >= 1:
+        if idle := bool(paths) and self.progress.share_of_budget(flags) >= 1:
             had = folder.read_flags()  # The record keeps the budgets that the run really had.
             ended = self.progress.share_of_budget(had) >= 1
             steps = had.total_timesteps if ended else self.progress.step
             flags = dataclasses.replace(flags, total_timesteps=steps, time_budget=had.time_budget)
-        config = folder.write_config(flags, trains=not idle)
+        self.flags, config, env = flags, folder.write_config(flags, trains=not idle), self.env
+        both = {"observation": env.observation_space, "action": env.action_space}
+        folder.write_json("spaces.json", both, default=describe_space)
         (folder.path / "result.json").unlink(missing_ok=True)
-        for path in folder.checkpoints():
-            if int(path.stem[5:]) > self.progress.step:
-                path.rename(path.with_suffix(".damaged"))
+        for path in [p for p in folder.checkpoints() if int(p.stem[5:]) > self.progress.step]:
+            path.rename(path.with_suffix(".damaged"))
         where = f"{flags.num_envs} {flags.env_backend} environments and {config['device']}"
-        say(f"{ALGORITHM} on {flags.env_id}, with {where}. Writing to {folder.name}")
-        self.flags, self.env, self.folder, self.logged_at = flags, env, folder, launch
-        self.time_zero, self.policy = launch - self.progress.seconds, exact_policy(flags, env)
-        self.seen = np.random.default_rng(0).standard_normal((16, *env.observation_shape), "f")
-        self.logger = Logger(folder.path, self.progress.step)
+        say(f"{ALGORITHM} on {flags.env_id}, with {where}: {env}. Writing to {folder.name}")
+        self.time_zero, self.counted = launch - self.progress.seconds, set[str]()
+        self.saved_step = self.logged_step = self.progress.step
+        self.pace = self.busy = self.ticked = self.next_line = 0.0  # all in seconds
+        self.seen: Any = np.random.default_rng(0).standard_normal((16, *env.observation_shape), "f")
+        self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
+        self.logger, self.writer = Logger(folder.path, self.progress.step), ThreadPoolExecutor(1)
+        self.writing, self.learning = self.writer.submit(lambda: None), Metrics()
+        self.next_save = time.monotonic() + flags.checkpoint_every_seconds
         if flags.track:
             self.logger.track(flags, folder.path, config["run_id"])
+
+    def restore(self, arrays: Record, progress: Progress) -> None:
+        run, defaults, self.progress = self.folder, self.program.kind._field_defaults, progress
+        optional = arrays_by_path({name: self.fields.get(name) for name in defaults})
+        self.fields = run.restore(optional | arrays, self.fields, self.env)
+        if self.replay and (paths := run.checkpoints("replay")):
+            if (step := run.read_newest(paths)[1].step) != progress.step:
+                warn(f"replay.npz is from step {step}, the checkpoint from {progress.step}.")
+            leaves = [run.refill(*named) for named in arrays_by_path(self.replay).items()]
+            self.replay = jax.tree.unflatten(jax.tree.structure(self.replay), leaves)
+        elif self.replay:
+            warn("replay.npz is missing, so the replay buffer starts empty.")
+        if progress.env_state is not None:
+            with self.env.blaming("while its state was restored"):
+                self.env.source.envs.load_state_dict(progress.env_state)
 
     def spent(self) -> float:
         self.progress.seconds = time.monotonic() - self.time_zero
         return self.progress.share_of_budget(self.flags)
 
-    def parts(self) -> Record:
-        """A checkpoint's arrays. By the probe, another file is known to play the same policy."""
-        probe = {"observations": self.seen, "actions": self.policy(self.learner.agent, self.seen)}
-        return split_replay(self.learner)[0] | {"probe": probe}
+    def passed(self, interval: int, step: int) -> bool:
+        return interval > 0 and step % interval < self.program.stride
 
-    def save(self) -> None:
-        self.spent()
-        if hasattr(self.env.source.envs, "state_dict"):
-            with blaming_the_environment("during a save"):
-                self.progress.env_state = self.env.source.envs.state_dict()
-        if replay := split_replay(self.learner)[1]:
-            self.folder.save("replay", replay, self.progress)
-        self.folder.save(f"step_{self.progress.step:015d}", self.parts(), self.progress)
+    def plan(self, ahead: int) -> list[float]:  # the next call's `spent`s, with `ahead` under way
+        flags, shares, now = self.flags, list[float](), time.monotonic()
+        for index in range(ahead, ahead + LONGEST_CALL):
+            step, wait = self.progress.step + index * self.program.stride, index * self.pace
+            share = Progress(step, now + wait - self.time_zero).share_of_budget(flags)
+            pause = self.passed(flags.eval_every_steps, step) or now + wait >= self.next_save
+            pause |= flags.env_backend == "gymnasium" or not self.learning  # A warm-up has no pace.
+            pause |= len(shares) * self.pace > 0.25 or wait > 0.6  # seconds, so signals are heard
+            if share >= 1 or STOP_SIGNALS or (index and pause):
+                break
+            shares.append(share)
+        return shares
+
+    def take(self, fields: Record, seen: Array, summaries: Any, count: int) -> None:
+        fetched, flags = jax.device_get(summaries), self.flags
+        each = [jax.tree.map(operator.itemgetter(index), fetched) for index in range(count)]
+        progress, stride = self.progress, self.program.stride
+        for index, (sizes, finite, *_) in enumerate(each):
+            when = f"between steps {(step := progress.step + index * stride)} and {step + stride}"
+            self.env.check(sizes, when)
+            if name := not finite.all() and [*arrays_by_path(fields)][finite.argmin()]:
+                raise RunError(f"{name} diverged {when}. Try a lower --learning-rate.")
+        self.fields, self.seen, self.pace = fields, seen, (time.monotonic() - self.ticked) / count
+        for *_, metrics, self.reward, self.recent in each:
+            self.ticked, self.busy = self.ticked + self.pace, self.busy + self.pace
+            progress.step, progress.seconds = progress.step + stride, self.ticked - self.time_zero
+            if metrics.pop("updated", True):
+                self.learning = metrics | {"train/budget_spent": progress.share_of_budget(flags)}
+            if self.passed(self.flags.log_every_steps, progress.step):
+                self.log()
+        if (spent := self.spent()) >= 1 or self.ticked > self.next_line:
+            score = average_reports(self.recent, "", set()).get("return")
+            text = f"step {progress.step:,}  {stride / self.pace:,.0f} steps/s  "
+            text += "no episode yet" if score is None else f"return {score:.1f}"
+            then = Progress(progress.step + stride, progress.seconds + self.pace)
+            left = self.pace * (1 - spent) / (then.share_of_budget(self.flags) - spent or 1)
+            text += f"  {tqdm.format_interval(left)} left"
+            self.next_line, self.bar.n = self.ticked + (10 if self.bar.disable else 0.2), spent
+            say(f"{spent:4.0%}  {text}") if self.bar.disable else self.bar.set_description_str(text)
+
+    def log(self) -> None:
+        progress, row = self.progress, average_reports(self.recent, "train/", self.counted)
+        row["train/steps_per_second"] = (progress.step - self.logged_step) / self.busy
+        row |= {"train/mean_reward": self.reward, "train/window": sum(self.recent["length"] > 0)}
+        self.logger.log(progress, self.learning | row)
+        self.busy, self.logged_step = 0.0, progress.step
+
+    def parts(self) -> Record:  # By the probe, another file is known to play the same policy.
+        actions = self.program.policy(self.fields["agent"], self.seen)
+        return self.fields | {"probe": {"observations": self.seen, "actions": actions}}
+
+    def write(self, parts: Record, replay: Record, progress: Progress) -> None:
+        for name, rows in (replay := arrays_by_path(replay)).items():  # Only filled ones are saved.
+            filled = np.flatnonzero(rows.any(axis=tuple(range(1, rows.ndim))))
+            replay[name] = rows[: filled.max(initial=0) + 1] if rows.ndim else rows
+        if replay:
+            self.folder.save("replay", replay, progress)
+        self.folder.save(f"step_{progress.step:015d}", parts, progress)
         for old in self.folder.checkpoints()[self.flags.keep_checkpoints :]:
             old.unlink()
 
+    def save(self, after_fault: bool = False) -> None:  # A thread writes while training goes on.
+        self.writing.result()
+        if hasattr(self.env.source.envs, "state_dict") and not after_fault:
+            with self.env.blaming("during a save"):
+                self.progress.env_state = self.env.source.envs.state_dict()
+        is_sound = not after_fault or self.flags.env_backend == "gymnasium"  # which masks bad steps
+        replay, progress = jax.device_get(self.replay if is_sound else {}), self.progress
+        self.writing = self.writer.submit(self.write, self.parts(), replay, deepcopy(progress))
+        if replay and jax.default_backend() == "cpu":  # There, the buffer was not copied.
+            self.writing.result()
+        self.saved_step = progress.step
+        self.next_save = time.monotonic() + self.flags.checkpoint_every_seconds
+
     def evaluate(self) -> list[float]:
-        started, progress, folder = time.monotonic(), self.progress, self.folder
-        video = folder.path / "videos" / f"step_{progress.step}.mp4"
-        episodes = evaluate(self.flags, self.learner.agent, video)
-        progress.eval_seconds += (seconds := time.monotonic() - started)
-        self.logged_at += seconds  # The rate of training leaves it out.
-        if episodes:
-            metrics, record = announce_evaluation(self.flags, episodes, progress.step), None
-            self.logger.log(progress, metrics, video)
+        started, flags, progress, folder = time.monotonic(), self.flags, self.progress, self.folder
+        env, record = self.program.evaluation_env or make_evaluation_env(flags), -math.inf
+        self.program.evaluation_env = env if env.flags.env_backend == "jax" else None
+        video = folder.path.resolve() / "videos" / f"step_{progress.step}.mp4"
+        if episodes := evaluate(flags, self.fields["agent"], video, env):
+            metrics = announce_evaluation(episodes, progress.step, self.counted)
+            self.logger.log(progress, metrics, video if flags.capture_video else None)
             with suppress(UsageError):
-                record = folder.read_newest(folder.checkpoints("best"))[1].eval_return
-            if record is None or metrics["eval/return"] > record:
-                progress = dataclasses.replace(progress, eval_return=metrics["eval/return"])
-                folder.save("best", self.parts(), progress)
+                record = cast(float, folder.read_newest(folder.checkpoints("best"))[1].eval_return)
+            if (score := metrics["eval/return"]) > record:
+                folder.save("best", self.parts(), dataclasses.replace(progress, eval_return=score))
+        progress.eval_seconds += time.monotonic() - started
+        self.ticked += time.monotonic() - started  # The rate of training leaves it out.
         return [episode["return"] for episode in episodes]
 
-    def iteration(self, fields: Record, replay: Record, state: EnvState, spent: Array) -> Any:
-        """`iterate`, and what the host needs of it. The replay buffer comes apart to be donated."""
-        learner = type(self.learner)(**fields, **replay)
-        learner, state, steps, metrics = iterate(self.flags, self.env, learner, state, spent)
-        for name, value in metrics.items():
-            require(name not in ("step", "time"), f"Each row has a {name}. Rename that metric.")
-            is_number = np.shape(value) == () and not isinstance(value, dict)
-            require(is_number, f"The metric {name} is no single number. Log a mean, or each part.")
-        finite = [jnp.isfinite(array).all() for array in jax.tree.leaves(split_replay(learner)[0])]
-        seen = steps.observation.reshape(-1, *self.env.observation_shape)
-        seen = seen[:: math.ceil(len(seen) / (16 if self.env.has_images else 256))]
-        return learner, state, seen, (for_host(steps), metrics, jnp.stack(finite))
+    def evaluate_if_due(self) -> None:
+        is_due = self.passed(self.flags.eval_every_steps, self.progress.step) and self.spent() < 1
+        if is_due and self.flags.eval_episodes:
+            self.evaluate()
 
-    def compile(self, state: EnvState) -> Any:
-        started, inputs = time.monotonic(), (*split_replay(self.learner), state, np.float32(0))
-        compiled = jax.jit(self.iteration, donate_argnums=1).lower(*inputs).compile()
-        self.progress.compile_seconds += time.monotonic() - started
-        return compiled
+    def first_carry(self) -> tuple[Any, ...]:  # for `Program.advance`
+        state, no_episodes = self.env.reset(), np.full(100, np.nan, "float32")
+        return self.fields, self.replay, state, dict.fromkeys(state.last.report, no_episodes)
 
-    def iterations(self) -> Iterator[tuple[TimeStep, Metrics]]:
-        env, progress, compiled = self.env, self.progress, self.compile(state := self.env.reset())
-        self.logged_at, self.logged_step = time.monotonic(), progress.step
-        # Without a buffer the learner outlives an iteration, so a signal can cut that short.
-        is_slow = isinstance(env.source, GymnasiumSource)
-        env.source.skip_when_stopping = is_slow and not hasattr(self.learner, "replay")
-        while (spent := self.spent()) < 1 and not STOP_SIGNALS:
-            inputs = *split_replay(self.learner), state, np.float32(spent)
-            learner, state, seen, results = compiled(*inputs)
-            steps, metrics, finite = jax.device_get(results)
-            if STOP_SIGNALS and env.source.skip_when_stopping:
-                return
-            when = f"between steps {progress.step} and {progress.step + steps.reward.size}"
-            env.check(steps, when)
-            if not finite.all():
-                name = [*arrays_by_path(split_replay(learner)[0])][finite.argmin()]
-                raise RunError(f"{name} diverged {when}. Try a lower --learning-rate.")
-            self.learner, self.seen = learner, seen
-            progress.step += steps.reward.size
-            yield steps, metrics
-
-    def spend_budget(self, line: ProgressLine) -> None:
-        flags, progress, saved_at = self.flags, self.progress, time.monotonic()
-        episodes: deque[Metrics] = deque(maxlen=100)
-        learning: Metrics = {}
-
-        def metrics() -> Metrics:
-            seconds = time.monotonic() - self.logged_at
-            rates = {"train/steps_per_second": (progress.step - self.logged_step) / seconds}
-            rates["train/mean_reward"] = float(steps.reward.sum()) / max(int(steps.valid.sum()), 1)
-            return learning | rates | average_reports(episodes, "train/", total="episode_")
-
-        def passed(interval: int) -> bool:
-            return interval > 0 and progress.step % interval < steps.reward.size
-
-        for steps, latest in self.iterations():
-            for place in np.flatnonzero(steps.game_over)[-100:]:
-                episodes.append({key: values.item(place) for key, values in steps.report.items()})
-            line.show(spent := self.spent(), progress.step, metrics)
-            if latest.pop("updated", True):
-                learning = latest | {"train/budget_spent": spent}
-            if passed(flags.log_every_steps) or spent >= 1 or STOP_SIGNALS:
-                self.logger.log(progress, metrics())
-                self.logged_at, self.logged_step = time.monotonic(), progress.step
-            if passed(flags.eval_every_steps) and spent < 1:
-                self.evaluate()
-            if time.monotonic() - saved_at >= flags.checkpoint_every_seconds:
+    def spend_budget(self) -> None:  # Each call is sent off before the last one's results are read.
+        carry, pending, started = self.first_carry(), cast(Any, None), time.monotonic()
+        advance = jax.jit(self.program.advance, donate_argnums=1)
+        compiled = advance.lower(*carry, np.zeros(LONGEST_CALL, "float32"), 0).compile()
+        self.ticked = time.monotonic()
+        self.progress.compile_seconds += self.ticked - started
+        while (shares := self.plan(ahead=pending[-1] if pending else 0)) or pending:
+            earlier, pending, padded = pending, None, np.resize(shares, LONGEST_CALL).astype("f")
+            if shares:
+                carry, *results = self.env.call(compiled, *carry, padded, len(shares))
+                self.replay, pending = carry[1], (carry[0], *results, len(shares))
+            if STOP_SIGNALS and self.flags.env_backend == "gymnasium" and shares:
+                return  # It has skipped the remaining steps.
+            if earlier:
+                self.take(*earlier)
+            if not pending:
+                self.evaluate_if_due()
+            if not pending and time.monotonic() >= self.next_save:
                 self.save()
-                saved_at = time.monotonic()
 
-    def run(self) -> None:
-        status, returns, device = "failed", [], jax.devices()[0]
-        progress, first_step = self.progress, self.progress.step
+    @contextmanager
+    def concluding(self) -> Iterator[None]:  # Saves, evaluates, and in any case writes the result.
+        status, returns, progress = "failed", list[float](), self.progress
         try:
-            if self.spent() < 1:
-                with closing(ProgressLine()) as line:
-                    self.spend_budget(line)
-            else:
-                warn("The budget is already spent. Raise --total-timesteps or --time-budget.")
-            if progress.step > first_step or not self.folder.checkpoints():
+            with self.bar:
+                yield
+            if progress.step > self.logged_step:
+                self.log()
+            if progress.step > self.saved_step or not self.folder.checkpoints():
                 self.save()
-            returns = [] if STOP_SIGNALS else self.evaluate()
-            status = "finished" if returns else "interrupted"
-            if returns:
+            self.writing.result()
+            returns = self.evaluate() if self.flags.eval_episodes and not STOP_SIGNALS else []
+            if returns:  # A signal that came this late has stopped nothing.
                 STOP_SIGNALS.clear()
-            else:
+            if (status := "interrupted" if STOP_SIGNALS else "finished") == "interrupted":
                 say(f"Saved at step {progress.step:,}. Continue with --resume {self.folder.name}")
+        except (RunError, UsageError) as error:
+            if error.__context__ and progress.step > self.saved_step:  # The environment failed.
+                self.save(after_fault=True)
+            raise
         finally:
-            result = {
-                "status": status,
-                "env_steps": progress.step,
-                "wall_seconds": time.monotonic() - self.time_zero,
-                "compile_seconds": progress.compile_seconds,
-                "eval_seconds": progress.eval_seconds,
-                "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-                "peak_device_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use"),
-                "eval_return_mean": float(np.mean(returns)) if returns else None,
-                "eval_returns": returns,
-            }
+            self.writer.shutdown()
+            memory, now = jax.devices()[0].memory_stats() or {}, time.monotonic() - self.time_zero
+            result: Record = dict(status=status, env_steps=progress.step, wall_seconds=now)
+            result |= {key: vars(progress)[key] for key in ("compile_seconds", "eval_seconds")}
+            result["peak_memory_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            result |= dict(peak_device_bytes=memory.get("peak_bytes_in_use"), eval_returns=returns)
+            result["eval_return_mean"] = float(np.mean(returns)) if returns else None
             self.folder.write_json("result.json", result)
             self.logger.close(exit_status(sys.exception()))
 
 
-def train(flags: Flags, launch_time: float) -> None:
+def describe_space(part: Any) -> Any:  # for JSON, whose numbers cannot be infinite
+    names = filter(re.compile("spaces|dtype|low|high|bounded_.*|n|nvec|start").fullmatch, dir(part))
+    fields = {name: getattr(part, name) for name in names}
+    return fields if isinstance(part, spaces.Space) else np.array(part, str).tolist()
+
+
+def try_out(flags: Flags, env: Any) -> None:  # Finds now what would go wrong late in the run.
+    draws, is_new = flags.render or flags.capture_video, not (flags.resume or flags.init_from)
+    if flags.env_backend == "jax" and ":" in flags.env_id and is_new:
+        one: Any = Environment(dataclasses.replace(flags, num_envs=1), 0)  # It is played at random.
+        noise, choices = np.random.rand(2100, 1, one.action_size), one.action_choices
+        start, actions = one.reset(), 2 * noise - 1 if choices is None else noise * choices // 1
+        _, steps = jax.lax.scan(lambda s, act: (s := one.step(s, act), s.last), start, actions)
+        seen, ends = np.array(steps.observation), np.flatnonzero(steps.done[:-1])
+        stuck = (seen[ends] == seen[ends + 1]).all() and (seen[ends] != start[1].observation).any()
+        stuck = (stuck or (len(ends) > 10 and np.diff(ends).max() == 2)) and ends[0] > 0
+        require(not stuck, f"Cannot use {flags.env_id}: it does not reset itself. Its {PROTOCOL}.")
+    if flags.env_backend == "gymnasium" and env.source.has_copies and is_new:
+        with env.blaming("at its first step"):
+            for name, space, value in parts(env.observation_space, env.source.reset()[1]):
+                value = value.reshape(flags.num_envs, -1).astype(float)
+                if isinstance(space, spaces.Box) and (far := abs(value).min(axis=0) > 1e4).any():
+                    flags.observation_origin[name] = (far * value[0]).tolist()  # or float32 blurs
+            action = env.decode(np.zeros((flags.num_envs, env.action_size), "int8"))
+            env.source.make_step(*env.source.envs.step(action))
+    differs = flags.eval_env_kwargs or flags.eval_env_backend or flags.env_backend == "gymnasium"
+    if flags.eval_episodes and (draws or differs):
+        with closing(make_evaluation_env(flags)) as other:
+            both = [(e.observation_shape, e.action_size, e.action_choices) for e in (env, other)]
+            require(str(both[0]) == str(both[1]), f"Evaluation has {other}, but training {env}.")
+            if draws:
+                (screen := Screen(flags, other, None)).close()
+                screen.show(other.reset())
+
+
+def train(flags: Flags, launch_time: float, home: str) -> None:
     words = [flags.env_id, flags.exp_name, str(flags.seed), time.strftime("%Y%m%d-%H%M%S")]
-    name = "__".join([*words, secrets.token_hex(3)]).replace("/", "-").replace(":", "-")
-    folder = RunFolder(flags.resume or flags.run_dir or f"runs/{name}")
-    # A resumed run must not play its first episodes again.
-    seed = derive_seed(flags.seed, 2, *(int(path.stem[5:]) for path in folder.checkpoints()[:1]))
-    with closing(folder), closing(Environment(flags, seed)) as env:
-        # What is wrong with the evaluation flags is found now, and not at the end of a long run.
-        draws, is_gymnasium = flags.render or flags.capture_video, flags.env_backend == "gymnasium"
-        if draws or is_gymnasium or flags.eval_env_kwargs or flags.eval_env_backend:
-            with closing(make_evaluation_env(flags)) as other:
-                sizes = {(each.observation_shape, each.action_size) for each in (env, other)}
-                require(len(sizes) == 1, "Evaluation has other spaces. Check the --eval-env flags.")
-                if draws:
-                    Screen(flags, other, None).close()
-                    other.reset()
-                    other.draw()
+    name = re.sub("[/:]", "-", "__".join([*words, os.urandom(3).hex()]))
+    folder = RunFolder(flags.resume or flags.run_dir or f"runs/{name}", home)
+    with closing(folder), closing(Environment(flags, folder.fresh_seed(flags))) as env:
+        try_out(flags, env)
         if not STOP_SIGNALS:
-            Training(flags, env, folder, launch_time).run()
+            with (run := Training(Program(flags, env), flags, folder, launch_time)).concluding():
+                if run.spent() < 1:
+                    return run.spend_budget()
+                warn("The budget is already spent. Raise --total-timesteps or --time-budget.")
 
 
 def watch(flags: Flags, folder: Path) -> None:
+    video = folder / "videos" / f"watch_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(3).hex()}.mp4"
     with closing(make_evaluation_env(flags)) as env:
-        agent, progress = load_agent(folder, flags, env)
-    backend = flags.eval_env_backend or flags.env_backend
-    video = folder / "videos" / f"watch_{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}.mp4"
-    say(f"{ALGORITHM} on {flags.env_id} ({backend})" + f", video in {video}" * flags.capture_video)
+        (agent, progress), backend = load_agent(folder, flags, env), env.flags.env_backend
+    film = f", video in {video}" if flags.capture_video else ""
+    say(f"{ALGORITHM} on {env.flags.env_id} ({backend}): {env}{film}")
     if episodes := evaluate(flags, agent, video):
-        metrics = announce_evaluation(flags, episodes, progress.step)
-        returns = [episode["return"] for episode in episodes]
-        result = {"eval_return_mean": metrics["eval/return"], "eval_returns": returns}
-        say(json.dumps({"step": progress.step, "env_backend": backend} | result | metrics))
+        metrics = announce_evaluation(episodes, progress.step, set())
+        scores = [episode["return"] for episode in episodes]
+        result = dict(eval_return_mean=metrics["eval/return"], eval_returns=scores, **metrics)
+        say(json.dumps({"step": progress.step, "env_backend": backend} | result))
 
 
 # ---- Signals and main ----------------------------------------------------------------------------
-@contextmanager
-def signals_hidden_from_children() -> Iterator[None]:
-    """Ctrl-C reaches a whole process group. Workers started in here leave it to the run."""
-    multiprocessing.resource_tracker.ensure_running()  # It would unblock them as it starts.
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+def end_processes(processes: Iterable[Any]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                member.kill()
+        if not isinstance(process, psutil.Process):
+            process.join()
 
 
-def end_workers(workers: Sequence[Any]) -> None:
-    for worker in workers:
-        worker.kill()
-        worker.join()
-
-
-def catch_signals(stack: ExitStack) -> None:
-    """The first asks the run to save and stop. A second ends it at once."""
-
+def catch_signals(stack: ExitStack) -> None:  # The first saves and stops. A second ends it at once.
     def listen() -> None:  # on a thread of its own, since the main one may be stuck in a simulator
         first = math.inf
         while number := int.from_bytes(os.read(reader, 1)):
             # `timeout` delivers one signal twice within a moment, and a closed terminal too.
             if number in (signal.SIGINT, signal.SIGTERM) and time.monotonic() > first + 0.05:
-                end_workers(multiprocessing.active_children())
+                end_processes(multiprocessing.active_children())
                 os._exit(128 + number)
             first = min(first, time.monotonic()) if number in SIGNALS else first
         os.close(reader)
 
     STOP_SIGNALS.clear()
+    warn.cache_clear()
+    # A process that an environment forks must end at its SIGTERM, and not pass that on to us.
+    os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
+    os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     stack.callback(os.close, writer)
@@ -1774,19 +2055,20 @@ def catch_signals(stack: ExitStack) -> None:
 
 
 def exit_status(error: BaseException | None = None) -> int:
-    if error:
-        return 2 if isinstance(error, UsageError) else 1
+    if error:  # A run that is too large for the memory is a mistake in the call.
+        return 2 if isinstance(error, UsageError | MemoryError) or "of memory" in str(error) else 1
     return 128 + STOP_SIGNALS[0] if STOP_SIGNALS else 0
 
 
-def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
+def main(arguments: Sequence[str], launch_time: float | None = None, work: Any = train) -> int:
     # Both are harmless here: envpool's float64 bounds, and the fork that at once becomes ffmpeg.
     warnings.filterwarnings("ignore", r".*precision lowered by casting|os\.fork\(\) was called")
     with ExitStack() as stack:
         catch_signals(stack)
-        stack.callback(lambda: end_workers(multiprocessing.active_children()))  # of a failed start
+        others = set(multiprocessing.active_children())  # A start that fails can leave workers.
+        stack.callback(lambda: end_processes(set(multiprocessing.active_children()) - others))
         try:
-            flags = resolve_flags(arguments)
+            home, flags = os.getcwd(), resolve_flags(arguments)  # An environment may change folder.
             if flags.env_backend == "jax" and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
                 # Programs that call envpool hold a pointer, and would never be found again.
                 cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jitrl/jax")
@@ -1795,13 +2077,13 @@ def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
             if flags.print_config:
                 say(json.dumps(dataclasses.asdict(flags) | {"print_config": False}, indent=2))
             elif flags.watch:
-                watch(flags, Path(flags.watch))
+                watch(flags, Path(home, flags.watch))
             else:
-                train(flags, launch_time or time.monotonic())
+                work(flags, launch_time or time.monotonic(), home)
             return exit_status()
-        except (UsageError, RunError, OSError) as error:
+        except (UsageError, RunError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
             failure = f"failed: {error}\nEarlier checkpoints are whole, for --resume."
-            say(f"error: {error}" if isinstance(error, UsageError) else failure, sys.stderr)
+            say(f"error: {error}" if exit_status(error) == 2 else failure, sys.stderr)
             return exit_status(error)
 
 

@@ -2,11 +2,13 @@ import errno
 import fcntl
 import importlib.metadata
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+os.environ["JAX_PLATFORMS"] = "cpu"  # Only the processes of test_gpu.py use a GPU.
 # Set before JAX starts. Tests spend their time compiling, and unoptimised code compiles sooner.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jax").startswith("0.10."):  # Later ones have only the slower kind.
@@ -24,6 +26,7 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 @pytest.fixture(autouse=True)
 def empty_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])  # A run adds its working folder.
     for name in ("XDG_CACHE_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "cache"))
 

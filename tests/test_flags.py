@@ -1,7 +1,6 @@
 import json
 import sys
 
-import jax
 import pytest
 from helpers import ALGORITHMS, kwargs, run
 from jitrl.algos import ppo
@@ -52,7 +51,6 @@ def test_budgets(flags, steps, seconds, capsys):
         (kwargs(wings=2), "wings"),
         (kwargs("--eval-env-kwargs", wings=2), "wings"),
         ("--num-envs 1 --num-steps 65 --num-minibatches 64", "does not divide"),
-        (f"--env-id tiny_envs:Spaces-v0 {kwargs(actions='binary')}", "MultiBinary"),
         (f"--env-id tiny_envs:Spaces-v0 {kwargs(observations='text')}", "Text"),
         ("--env-id tiny_envs:JaxCounter --env-backend jax --capture-video", "no pictures"),
         ("--env-id FrozenLake-v1 --capture-video", "cannot be drawn"),
@@ -68,7 +66,6 @@ def test_a_mistake_gets_a_sentence_and_leaves_no_folder(flags, words, capsys, tm
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="this machine has a GPU")
 def test_asking_for_a_missing_gpu_is_an_error(capsys):
     assert run("ppo", "--device gpu") == 2
     assert "no GPU" in capsys.readouterr().err

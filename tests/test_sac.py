@@ -130,11 +130,12 @@ def test_updates_follow_steps_whatever_the_number_of_environments(num_envs):
 
 def test_the_buffer_is_updated_in_place():
     flags = sac.resolve_flags(f"{SMALL['sac']} {COUNTER} --buffer-size 1e6".split())
-    env = sac.Environment(flags, 0)
+    program = sac.Program(flags, sac.Environment(flags, 0))
     with contextlib.closing(sac.RunFolder("run")) as folder:
-        training = sac.Training(flags, env, folder, 0)
+        training = sac.Training(program, flags, folder, 0)
         training.logger.close(0)
-    memory = training.compile(env.reset()).memory_analysis()
+    inputs = *training.first_carry(), np.zeros(sac.LONGEST_CALL, "f"), 1
+    memory = jax.jit(program.advance, donate_argnums=1).lower(*inputs).compile().memory_analysis()
     assert memory.alias_size_in_bytes > 14e6
     assert memory.temp_size_in_bytes < 0.5e6  # less than the smallest of its arrays
 

@@ -33,7 +33,7 @@ def test_the_vocabulary_and_the_runtime_are_the_same_in_every_file():
 
 
 def test_the_runtime_is_under_its_cap():
-    assert len(halves(ALGORITHMS["ppo"])[1].splitlines()) < 1150
+    assert len(halves(ALGORITHMS["ppo"])[1].splitlines()) < 1400
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

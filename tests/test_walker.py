@@ -82,3 +82,27 @@ def test_falling_the_finish_line_and_the_time_limit_end_an_episode(walker):
     assert never_ended.any() and not truncated[:-1].any()
     assert (truncated[-1] == never_ended).all()
     assert set(lidar[terminated + truncated > 0]) == {float(first[0, 14])}
+
+
+def test_the_gpu_s_way_of_stepping_differs_only_by_rounding(walker, monkeypatch):
+    step, (_, state) = walker
+    *actions, action = random_actions(steps=30, episodes=EPISODES)
+    for earlier in actions:
+        state = step(state, earlier)[1]
+    expected = step(state, action)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    other = task.BipedalWalker(num_terrains=16)
+    actual = jax.jit(jax.vmap(other.simulate))(state, action)
+    np.testing.assert_allclose(actual[1], expected[-1]["final_observation"], atol=2e-4)
+    np.testing.assert_allclose(actual[2], expected[2], atol=2e-4)
+    assert (state.touched_edges >= 0).any()  # so that contacts were solved
+
+
+def test_a_shove_comes_once_a_second_with_its_deviation():
+    state = task.BipedalWalker(1).reset(jax.random.PRNGKey(0))[1]
+    keys = jax.random.split(jax.random.PRNGKey(1), 100_000)
+    after = jax.vmap(lambda key: task.shoved(state, 2.0, key).motion.velocity)(keys)
+    change = np.array(after - state.motion.velocity)
+    assert not change[:, 1:].any()
+    kicks = change[change[:, 0] != 0, 0]
+    assert (len(kicks), kicks.std()) == pytest.approx((2000, 2), rel=0.07)

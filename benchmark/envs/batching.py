@@ -1,5 +1,7 @@
 """What makes a simulation of many small environments fast under XLA."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,3 +46,10 @@ def for_one_environment(batched: Any) -> Any:
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return single
+
+
+def short_loop(turns: int, body: Callable, start: Any) -> Any:
+    """A loop on a CPU. On a GPU, where each turn would launch kernels, it is unrolled."""
+    if jax.default_backend() == "cpu":
+        return jax.lax.fori_loop(0, turns, body, start)
+    return functools.reduce(lambda value, index: body(index, value), range(turns), start)

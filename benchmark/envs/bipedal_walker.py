@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from .batching import for_one_environment, stored, total
+from .batching import for_one_environment, short_loop, stored, total
 from .rigid_bodies import (
     TOUCHING_GAP,
     Body,
@@ -133,7 +133,7 @@ class Ground(NamedTuple):
             return jnp.where(crosses, share, nearest)
 
         unseen = jnp.ones((len(LIDAR_ANGLES), len(x)))
-        return jax.lax.fori_loop(0, LIDAR_POINTS - 1, meet_segment, unseen)
+        return short_loop(LIDAR_POINTS - 1, meet_segment, unseen)
 
 
 def point_before(x: Array) -> Array:
@@ -177,10 +177,13 @@ def untangle(position: Array, knee_actions: Array) -> Array:
 
 # ---- The task ------------------------------------------------------------------------------------
 
+FALL = -100.0  # its reward
+
 
 @dataclasses.dataclass(frozen=True)
 class Params:
     max_episode_steps: int = 1600
+    shove: float = 0.0  # metres a second: the deviation of a sudden change in the forward speed
 
 
 class State(NamedTuple):
@@ -254,13 +257,21 @@ def simulate(heights: np.ndarray, state: State, action: Array) -> tuple[State, A
     hull_gaps, _, _ = ground.clearance(*stored(locate(turn(HULL_OUTLINE, motion), motion)))
     fell = total(hull_gaps < TOUCHING_GAP) | (x < 0)
     effort = 0.00035 * MOTOR_TORQUE * total(jnp.abs(action))
-    reward = jnp.where(fell, -100, potential(motion) - potential(before) - effort)
+    reward = jnp.where(fell, FALL, potential(motion) - potential(before) - effort)
     landing_x, _ = locate(turn(SHIN_POINTS, motion), motion)
     edges = edges_under(jnp.where(landed, landing_x, points[0]), state.touched_edges)
     edges = stored(jnp.where(landed | (contacts.gap < TOUCHING_GAP), edges, -1))
     contact = stored(sense_contact(state.ground_contact, state.touched_edges, edges))
     state = State(motion, edges, contact, state.terrain, state.time + 1)
     return state, observe(motion, contact, jolts, ground), reward, fell | (x > FINISH_LINE)
+
+
+def shoved(state: State, size: float, key: Array) -> State:
+    """About once a second, without warning. The task itself has no such disturbance."""
+    when, how = jax.random.uniform(key, (2,), minval=1e-6)
+    change = jnp.where(when < DURATION, size * jax.scipy.special.ndtri(how), 0)
+    velocity = state.motion.velocity + change * (np.arange(7) == 0)
+    return state._replace(motion=state.motion._replace(velocity=velocity))
 
 
 class BipedalWalker:
@@ -297,9 +308,16 @@ class BipedalWalker:
 
     def step(self, key: Array, state: State, action: Array, params: Params = default_params) -> Any:
         """At an episode's end, the observation and the state returned are the next episode's."""
+        if isinstance(params.shove, Array) or params.shove:
+            state = shoved(state, params.shove, jax.random.fold_in(key, 1))
         state, final_observation, reward, terminated = self.simulate(state, action)
         truncated = state.time >= params.max_episode_steps
         choose = partial(jnp.where, terminated | truncated)
         observation, state = jax.tree.map(choose, self.reset(key), (final_observation, state))
-        info = {"final_observation": final_observation}
+        fell = reward == FALL
+        info = {
+            "final_observation": final_observation,
+            "fell": fell,
+            "is_success": terminated & ~fell,
+        }
         return observation, state, reward, terminated, truncated, info

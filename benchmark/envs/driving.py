@@ -80,7 +80,7 @@ def prepare(settings: dict[str, Any]) -> None:
     training = DEFAULTS | settings["env_kwargs"]
     evaluation = training | settings["eval_env_kwargs"]
     check_counts(training, settings["num_envs"])
-    check_counts(evaluation, min(settings["eval_num_envs"], settings["eval_episodes"]))
+    check_counts(evaluation, min(settings["eval_num_envs"], settings["eval_episodes"]) or 1)
     for config in sorted([training, evaluation], key=scenarios_needed, reverse=True):
         if config["data_directory"] is None:
             generate(cache_folder(), scenarios_needed(config))

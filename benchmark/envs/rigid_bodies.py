@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .batching import stored, total
+from .batching import short_loop, stored, total
 
 GRAVITY = 10.0
 VELOCITY_SWEEPS = 8
@@ -147,7 +147,7 @@ def invert(matrix: Array) -> Array:
         eliminated = jnp.where(here, 0, matrix) - matrix[:, index, None] * row
         return jnp.where(here[:, None], row, eliminated)
 
-    return jax.lax.fori_loop(0, len(matrix), pivot, matrix)
+    return short_loop(len(matrix), pivot, matrix)
 
 
 def contact_directions(contacts: Contacts, x: Array, y: Array) -> Array:
@@ -189,12 +189,47 @@ def solve(
     return jax.lax.fori_loop(0, sweeps, sweep, (velocity, impulses))
 
 
+def solve_in_one_kernel(
+    rows: list[Row], rules: list[Any], velocity: Array, impulses: list[Array], sweeps: int
+) -> tuple[Array, list[Array]]:
+    """`solve` for a GPU. With every value a plain vector over the environments, no step of a sweep
+    reads across a thread, so that all of them fuse."""
+    size, limbs = len(velocity), len(impulses[0])
+
+    def split(packed: Array) -> tuple[list[Array], list[list[Array]]]:
+        values = list(jnp.unstack(packed))
+        starts = range(size, len(values), limbs)
+        return values[:size], [values[start : start + limbs] for start in starts]
+
+    def sweep(_: int, packed: Array) -> Array:
+        velocity, impulses = split(packed)
+        for index, (row, rule) in enumerate(zip(rows, rules, strict=True)):
+            changes = []
+            for limb in range(limbs):
+                own = [each[limb] for each in impulses]
+                moving = sum(row.direction[axis, limb] * velocity[axis] for axis in range(size))
+                mass = row.mass[limb]
+                impulse = rule(own[index] - mass * moving, mass, own, limb)
+                changes.append(impulse - own[index])
+                impulses[index][limb] = impulse
+            velocity = [
+                value + sum(row.response[axis, limb] * changes[limb] for limb in range(limbs))
+                for axis, value in enumerate(velocity)
+            ]
+        return jnp.stack([*velocity, *(value for each in impulses for value in each)])
+
+    packed = jax.lax.fori_loop(0, sweeps, sweep, jnp.concatenate([velocity, *impulses]))
+    return packed[:size], jnp.split(packed[size:], len(impulses))
+
+
 def drive(target: Any = 0.0, strength: Any = 0.0, slowest: Any = -1e6, fastest: Any = 1e6) -> Any:
     """The rule that reaches for a speed with a bounded impulse, and keeps hard bounds on speed."""
 
-    def rule(stopping: Array, mass: Array, impulses: list[Array]) -> Array:
-        impulse = jnp.clip(stopping + mass * target, -strength, strength)
-        return jnp.clip(impulse, stopping + mass * slowest, stopping + mass * fastest)
+    def rule(stopping: Array, mass: Array, impulses: list[Array], limb: Any = ...) -> Array:
+        given = target, strength, slowest, fastest
+        aim, most, low, high = (each[limb] if np.ndim(each) else each for each in given)
+        impulse = jnp.clip(stopping + mass * aim, -most, most)
+        return jnp.clip(impulse, stopping + mass * low, stopping + mass * high)
 
     return rule
 
@@ -202,7 +237,7 @@ def drive(target: Any = 0.0, strength: Any = 0.0, slowest: Any = -1e6, fastest: 
 def rub(friction: float, normal_row: int) -> Any:
     """The rule of Coulomb friction."""
 
-    def rule(stopping: Array, mass: Array, impulses: list[Array]) -> Array:
+    def rule(stopping: Array, mass: Array, impulses: list[Array], limb: Any = ...) -> Array:
         return jnp.clip(stopping, -friction * impulses[normal_row], friction * impulses[normal_row])
 
     return rule
@@ -217,6 +252,7 @@ def advance(
     duration: float,
 ) -> tuple[Motion, Array, Array]:
     """The motion with its new velocity, the position to `move` to, and which points landed."""
+    solver = solve if jax.default_backend() == "cpu" else solve_in_one_kernel
     inverse = invert(angular_mass(skeleton, motion, motion))
     fall = np.array([[0], [-GRAVITY * duration]], np.float32)
     spin = total(inverse * motion.momentum[:, None])
@@ -242,7 +278,7 @@ def advance(
     rows = joint_rows + normal_rows + tangent_rows
     for row, impulse in zip(rows, motion.impulses, strict=True):
         velocity = push(row, velocity, impulse)
-    velocity, impulses = solve(rows, rules, velocity, list(motion.impulses), VELOCITY_SWEEPS)
+    velocity, impulses = solver(rows, rules, velocity, list(motion.impulses), VELOCITY_SWEEPS)
 
     # Positions: the same solver on the step's displacement, in place of a velocity.
     displacement = velocity * duration
@@ -257,7 +293,7 @@ def advance(
         ),
     ]
     none = [jnp.zeros_like(impulses[0])] * len(rules)
-    displacement, _ = solve(joint_rows + normal_rows, rules, displacement, none, POSITION_SWEEPS)
+    displacement, _ = solver(joint_rows + normal_rows, rules, displacement, none, POSITION_SWEEPS)
 
     solved = motion._replace(velocity=velocity, impulses=jnp.stack(impulses))
     return solved, motion.position + displacement, ~touching & (landing < IMPACT_GAP)
