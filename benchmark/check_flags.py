@@ -1,73 +1,99 @@
 """Ask scripts for their resolved settings, with `--print-config`.
 
-The questions go to one helper process, so that a sweep pays for JAX's import once.
+The questions go to a helper process, so that a sweep pays for JAX's import once.
 """
 
+import collections
 import contextlib
-import io
 import json
-import runpy
+import queue
 import subprocess
 import sys
 import tempfile
-import traceback
+import threading
+import time
+from collections.abc import Generator
 from pathlib import Path
 
-from .errors import UsageError, require
+from .errors import UsageError
 from .run_folder import Settings
-from .script.module import home_of
+from .script.answering import Reply, ask, last_json
+
+__all__ = ["answers", "ask", "resolve_settings"]
 
 SECONDS_FOR_EACH = 120
+SECONDS_BETWEEN_LINES = 3
+MANY = 50  # commands, from which progress is shown
 
 
-def resolve_settings(commands: list[list[str]]) -> list[Settings]:
+def interpret(command: list[str], reply: Reply | None) -> Settings | UsageError:
+    call = " ".join([Path(command[0]).name, *(f"{word:.200}" for word in command[1:])])
+    if reply is None:
+        return UsageError(f"`{call} --print-config` crashed or hung.")
+    failed, output, errors = reply
+    if failed:
+        return UsageError(f"`{call}` was refused:\n{errors.strip() or output.strip()}")
+    try:
+        return last_json(output)
+    except ValueError:
+        return UsageError(f"`{call} --print-config` did not print JSON.")
+
+
+def replies(commands: list[list[str]], tries_tasks: bool) -> Generator[Reply | None]:
+    """One for each command, from one helper. None stands for any after its death."""
+    with contextlib.ExitStack() as stack:
+        questions = Path(stack.enter_context(tempfile.TemporaryDirectory()), "questions")
+        questions.write_text(json.dumps([commands, tries_tasks]))
+        command = [sys.executable, "-P", "-m", "jitrl.script.answering", str(questions)]
+        pipe, lines = subprocess.PIPE, queue.SimpleQueue[bytes]()
+        helper = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        stack.enter_context(helper)
+        stack.callback(helper.kill)
+
+        def listen() -> None:
+            with contextlib.suppress(ValueError):  # The pipe has been closed.
+                for line in helper.stdout or ():
+                    lines.put(line)
+            lines.put(b"")
+
+        threading.Thread(target=listen, daemon=True).start()
+        is_alive = True
+        for _ in commands:
+            line = b""
+            with contextlib.suppress(queue.Empty):
+                line = lines.get(timeout=SECONDS_FOR_EACH) if is_alive else b""
+            yield json.loads(line) if (is_alive := bool(line)) else None
+
+
+def device_of(command: list[str]) -> str:
+    return command[command.index("--device") + 1] if "--device" in command[:-1] else "auto"
+
+
+def answers(
+    commands: list[list[str]], tries_tasks: bool = False
+) -> Generator[tuple[int, Settings | UsageError]]:
+    """Each command's index, with its settings or its refusal. JAX keeps to the first device that it
+    is given, so each has a helper of its own. `tries_tasks` also opens the environments."""
+    by_device, done, shown = collections.defaultdict(list), 0, 0.0
+    for index, command in enumerate(commands):
+        by_device[device_of(command)].append(index)
+    for indices in by_device.values():
+        with contextlib.closing(replies([commands[i] for i in indices], tries_tasks)) as each:
+            for index, reply in zip(indices, each, strict=True):
+                yield index, interpret(commands[index], reply)
+                done += 1
+                is_due = time.monotonic() > shown + SECONDS_BETWEEN_LINES or done == len(commands)
+                if len(commands) >= MANY and is_due:
+                    print(f"checked {done:,} of {len(commands):,} commands", file=sys.stderr)
+                    shown = time.monotonic()
+
+
+def resolve_settings(commands: list[list[str]], tries_tasks: bool = False) -> list[Settings]:
     """Each command is a script and its arguments. The first that is refused raises."""
-    with tempfile.TemporaryDirectory() as folder:
-        questions, answers = Path(folder, "questions"), Path(folder, "answers")
-        questions.write_text(json.dumps(commands))
-        answers.touch()
-        helper = [sys.executable, "-P", "-m", "jitrl.check_flags", str(questions), str(answers)]
-        limit = SECONDS_FOR_EACH + len(commands) * 10
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(helper, capture_output=True, stdin=subprocess.DEVNULL, timeout=limit)
-        replies = [json.loads(line) for line in answers.read_text().splitlines()]
-
-    settings = []
-    for index, (script, *arguments) in enumerate(commands):
-        call = " ".join([Path(script).name, *arguments])
-        require(index < len(replies), f"`{call} --print-config` crashed or hung.")
-        status, output, errors = replies[index]
-        require(not status, f"`{call}` was refused:\n{errors.strip() or output.strip()}")
-        try:
-            settings.append(json.loads(output[output.rfind("\n{") + 1 :]))
-        except ValueError as error:
-            raise UsageError(f"`{call} --print-config` did not print JSON.") from error
-    return settings
-
-
-def ask(command: list[str]) -> tuple[bool, str, str]:
-    """Run a script as Python would. Returns whether it failed, and what it printed."""
-    output, errors, failed = io.StringIO(), io.StringIO(), False
-    sys.argv = [*command, "--print-config"]
-    sys.path.insert(0, str(home_of(Path(command[0]))))
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
-        try:
-            runpy.run_path(command[0], run_name="__main__")
-        except SystemExit as ending:
-            failed = bool(ending.code)
-            if isinstance(ending.code, str):
-                errors.write(ending.code)
-        except Exception:
-            failed = True
-            traceback.print_exc(limit=-1)
-    del sys.path[0]
-    return failed, output.getvalue(), errors.getvalue()
-
-
-if __name__ == "__main__":
-    questions, answers = map(Path, sys.argv[1:])
-    with answers.open("w") as file:
-        for command in json.loads(questions.read_text()):
-            print(json.dumps(reply := ask(command)), file=file, flush=True)
-            if reply[0]:
-                break
+    settings = {}
+    with contextlib.closing(answers(commands, tries_tasks)) as each:
+        for index, answer in each:
+            if isinstance(answer, UsageError):
+                raise answer
+            settings[index] = answer
+    return [settings[index] for index in range(len(commands))]

@@ -25,6 +25,7 @@ from .process import Job, Process, call_preparation
 from .run_folder import Settings, write_atomically
 
 ATTEMPTS = 4
+WANDB_ACCOUNT = ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")  # sent to nodes
 SECONDS_BETWEEN_FETCHES = 2.0
 SECONDS_BEFORE_RETRY = 10.0  # Until Ray knows that a node is gone, it sends work there.
 
@@ -103,7 +104,9 @@ class Worker:
 
 class RemoteProcess:
     def __init__(self, job: Job, cores: int, gpus: float) -> None:
-        self.job, self.cores, self.gpus = job, cores, gpus
+        account = {name: os.environ[name] for name in WANDB_ACCOUNT if name in os.environ}
+        self.job = dataclasses.replace(job, variables=account | job.variables)
+        self.cores, self.gpus = cores, gpus
         self.attempts, self.stopping = 0, False
         self.submit()
 
@@ -151,12 +154,18 @@ class RemoteProcess:
         return ending
 
 
-def resolve_on_worker(commands: list[list[str]], scripts: dict[str, bytes]) -> list[Settings]:
+def resolve_on_worker(
+    commands: list[list[str]], scripts: dict[str, bytes], gpus: float = 0, tries_tasks: bool = False
+) -> list[Settings]:
+    if not gpus:  # Ray leaves them in sight, but the runs will not see them.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as home:
         copies = {path: Path(home, str(n), Path(path).name) for n, path in enumerate(scripts)}
         for path, copy in copies.items():
             write_atomically(copy, scripts[path])
-        return resolve_settings([[str(copies[path]), *rest] for path, *rest in commands])
+        return resolve_settings(
+            [[str(copies[path]), *rest] for path, *rest in commands], tries_tasks
+        )
 
 
 def gather(replies: list[Any]) -> list[Any]:
@@ -193,11 +202,13 @@ class Cluster:
             runs = min(runs, int(resources.get("GPU", 0)) * math.floor(1 / self.gpus + 1e-6))
         return runs
 
-    def resolve_settings(self, commands: list[list[str]]) -> list[Settings]:
+    def resolve_settings(
+        self, commands: list[list[str]], tries_tasks: bool = False
+    ) -> list[Settings]:
         """On a worker, since presets and --device depend on the hardware."""
         scripts = {command[0]: Path(command[0]).read_bytes() for command in commands}
-        task = ray.remote(resolve_on_worker).options(num_gpus=self.gpus)
-        return gather([task.remote(commands, scripts)])[0]
+        task = ray.remote(max_calls=1)(resolve_on_worker).options(num_gpus=self.gpus)
+        return gather([task.remote(commands, scripts, self.gpus, tries_tasks)])[0]
 
     def prepare(self, name: str, settings: Settings) -> None:
         task = ray.remote(call_preparation)

@@ -1,12 +1,29 @@
-"""The one exception that the command turns into a sentence and exit status 2, and warnings."""
+"""The exceptions that a command turns into a sentence and an exit status, and warnings."""
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class UsageError(Exception):
     """A mistake in the call."""
+
+
+class RunError(Exception):
+    """Work that could not go on."""
+
+
+def exit_status_of(work: Callable[[], int]) -> int:
+    try:
+        return work()
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except (RunError, OSError) as error:
+        print(f"failed: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 def require(condition: object, message: str) -> None:

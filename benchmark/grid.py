@@ -18,6 +18,7 @@ from .progress import Display, PlannedRun, format_seconds, surviving_the_reader
 from .run_folder import Settings, differences, is_finished, read_json, record_path, write_atomically
 from .script.upgrade import flags_to_go_on
 from .script.versions import Version, choose_versions, keep
+from .seeds.batches import in_batches, job_for, require_shareable
 from .suite import Experiment, Plan
 
 
@@ -32,7 +33,9 @@ class Machines(Protocol):
     capacity: int
     cores_for_each: int
 
-    def resolve_settings(self, commands: list[list[str]]) -> list[Settings]: ...
+    def resolve_settings(
+        self, commands: list[list[str]], tries_tasks: bool = False
+    ) -> list[Settings]: ...
     def prepare(self, name: str, settings: Settings) -> None: ...
     def start(self, job: Job, slot: int) -> Running: ...
 
@@ -42,6 +45,7 @@ class Options:
     out: Path
     dry_run: bool
     hang_timeout: float
+    seeds_per_process: int = 1
 
 
 @contextlib.contextmanager
@@ -96,19 +100,20 @@ def make_runs(plan: Plan, settings: list[Settings], options: Options) -> list[Pl
     return runs
 
 
-def describe_plan(runs: list[PlannedRun], capacity: int) -> None:
+def describe_plan(runs: list[PlannedRun], capacity: int, seeds_per_process: int = 1) -> None:
     for run in runs:
         command = shlex.join([run.job.script.name, *run.job.arguments])
         print(f"{run.status:9}{run.job.folder}\n         {command}")
     waiting = [run for run in runs if run.status == "waiting"]
-    budgets = [run.settings["time_budget"] for run in waiting if run.settings.get("time_budget")]
+    leaders = [batch[0] for batch in in_batches(waiting, seeds_per_process)]
+    budgets = [run.settings["time_budget"] for run in leaders if run.settings.get("time_budget")]
     slots = [0.0] * capacity
     for budget in budgets:
         slots[slots.index(min(slots))] += budget
-    summary = f"{len(waiting)} of {len(runs)} runs to do, {capacity} at a time."
+    summary = f"{len(waiting)} of {len(runs)} runs to do, {capacity * seeds_per_process} at a time."
     if budgets:
         summary += f" Time budgets come to {format_seconds(max(slots))}, plus final evaluations."
-    if untimed := len(waiting) - len(budgets):
+    if untimed := sum(not run.settings.get("time_budget") for run in waiting):
         summary += f" {untimed} have only a step budget, so their time is not known."
     print(summary)
 
@@ -134,33 +139,41 @@ def caught_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def work_through(runs: list[PlannedRun], machines: Machines) -> int | None:
+def start_batch(batch: list[PlannedRun], machines: Machines, slot: int) -> Running:
+    for run in batch:
+        (run.job.folder / "result.json").unlink(missing_ok=True)
+        set_status(run, "running", machines.cores_for_each)
+    return machines.start(job_for(batch), slot)
+
+
+def work_through(
+    runs: list[PlannedRun], machines: Machines, seeds_per_process: int = 1
+) -> int | None:
     """Returns the signal that stopped the work, if one did."""
-    waiting, cores = [run for run in runs if run.status == "waiting"], machines.cores_for_each
-    for run in waiting:
+    unfinished, cores = [run for run in runs if run.status == "waiting"], machines.cores_for_each
+    for run in unfinished:
         set_status(run, "waiting", cores)
-    active: dict[int, tuple[PlannedRun, Running]] = {}
+    waiting = in_batches(unfinished, seeds_per_process)
+    active: dict[int, tuple[list[PlannedRun], Running]] = {}
     with caught_signals() as signals, Display(runs) as display:
         while active or (waiting and not signals):
             for slot in range(machines.capacity):
                 if slot not in active and waiting and not signals:
-                    run = waiting.pop(0)
-                    (run.job.folder / "result.json").unlink(missing_ok=True)
-                    set_status(run, "running", cores)
-                    active[slot] = run, machines.start(run.job, slot)
-                    display.announce(run)
+                    active[slot] = (batch := waiting.pop(0)), start_batch(batch, machines, slot)
+                    for run in batch:
+                        display.announce(run)
             time.sleep(0.1)
             if display.reader_gone.is_set() and not signals:
                 signals.append(signal.SIGPIPE)
-            for slot, (run, running) in list(active.items()):
+            for slot, (_, running) in list(active.items()):
                 if signals:
                     running.stop()
                 if (ending := running.poll()) is not None:
-                    unfinished = "interrupted" if signals else "failed"
-                    status = "finished" if is_finished(run.job.folder) else unfinished
-                    set_status(run, status, cores, ending)
-                    display.announce(run)
-                    del active[slot]
+                    for run in active.pop(slot)[0]:
+                        otherwise = "interrupted" if signals else "failed"
+                        status = "finished" if is_finished(run.job.folder) else otherwise
+                        set_status(run, status, cores, ending)
+                        display.announce(run)
             display.refresh()
     return signals[0] if signals else None
 
@@ -170,7 +183,9 @@ def in_version(experiment: Experiment, version: Version, script: Path) -> Experi
     return dataclasses.replace(experiment, script=script, flags=flags)
 
 
-def settle(plan: Plan, machines: Machines, out: Path) -> tuple[list[Version], list[Settings]]:
+def settle(
+    plan: Plan, machines: Machines, out: Path, tries_tasks: bool = False
+) -> tuple[list[Version], list[Settings]]:
     """The version of the script, and the settings, that each experiment will run with."""
 
     def resolve(versions: list[Version]) -> list[Settings]:
@@ -179,7 +194,7 @@ def settle(plan: Plan, machines: Machines, out: Path) -> tuple[list[Version], li
             script = kept if (kept := version.path_in(out)).exists() else experiment.script
             arguments = in_version(experiment, version, script).arguments(plan.seeds[0])
             commands.append([str(script), *arguments])
-        return machines.resolve_settings(commands)
+        return machines.resolve_settings(commands, tries_tasks)
 
     versions = choose_versions(out, plan.experiments)
     settings = resolve(versions)
@@ -195,7 +210,10 @@ def settle(plan: Plan, machines: Machines, out: Path) -> tuple[list[Version], li
 def run_grid(plan: Plan, machines: Machines, options: Options) -> int:
     """Returns the exit status."""
     out = options.out
-    versions, settings = settle(plan, machines, out)
+    versions, settings = settle(plan, machines, out, options.dry_run and not plan.prepare)
+    if options.seeds_per_process > 1:
+        for experiment, resolved, version in zip(plan.experiments, settings, versions, strict=True):
+            require_shareable(experiment, resolved, version.content)
     with contextlib.nullcontext() if options.dry_run else claim(out):
         for experiment, resolved in zip(plan.experiments, settings, strict=True):
             compare_with_earlier_runs(out, experiment, resolved, machines.cores_for_each)
@@ -203,7 +221,7 @@ def run_grid(plan: Plan, machines: Machines, options: Options) -> int:
         experiments = [in_version(each, version, version.path_in(out)) for each, version in pairs]
         runs = make_runs(dataclasses.replace(plan, experiments=experiments), settings, options)
         if options.dry_run:
-            describe_plan(runs, machines.capacity)
+            describe_plan(runs, machines.capacity, options.seeds_per_process)
             return 0
         for experiment, version in pairs:
             keep(out, experiment, version)
@@ -215,7 +233,7 @@ def run_grid(plan: Plan, machines: Machines, options: Options) -> int:
                 run.status = "finished"
             elif plan.prepare:
                 machines.prepare(plan.prepare, run.settings)
-        stopped_by = work_through(runs, machines)
+        stopped_by = work_through(runs, machines, options.seeds_per_process)
 
     failed = [run for run in runs if run.status == "failed"]
     for run in failed:

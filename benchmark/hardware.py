@@ -10,6 +10,12 @@ from pathlib import Path
 
 from .errors import require
 
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+MEMORY_FRACTIONS = (
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)  # JAX refuses both.
+
 
 def usable_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
@@ -44,9 +50,13 @@ class Share:
     def variables(self) -> dict[str, str]:
         variables = {"OMP_NUM_THREADS": str(len(self.cores))} if self.cores else {}
         if self.gpu is not None:
-            # The rest is for each process's own CUDA context.
-            memory = f"{0.85 * min(self.gpu_fraction, 1):.3f}"
-            variables |= dict(CUDA_VISIBLE_DEVICES=self.gpu, XLA_PYTHON_CLIENT_MEM_FRACTION=memory)
+            variables |= {
+                "CUDA_VISIBLE_DEVICES": self.gpu,
+                PREALLOCATE: os.getenv(PREALLOCATE, "false"),
+            }
+            if self.gpu_fraction < 1 and not any(map(os.getenv, MEMORY_FRACTIONS)):
+                # The rest is for each process's own CUDA context.
+                variables[MEMORY_FRACTIONS[0]] = f"{0.85 * self.gpu_fraction:.3f}"
         return variables
 
 

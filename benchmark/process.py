@@ -34,6 +34,11 @@ class Job:
         """Beside the run's folder, which must be empty when a run starts."""
         return self.folder.with_name(self.folder.name + ".log")
 
+    @property
+    def logs(self) -> list[Path]:
+        """Of all the runs that this job trains. The output goes to the first."""
+        return [self.log]
+
     def command(self) -> list[str]:
         arguments, place = list(self.arguments), "--run-dir"
         if (self.folder / "config.json").exists():
@@ -66,8 +71,12 @@ class Process:
         variables = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py"))]
         job.log.parent.mkdir(parents=True, exist_ok=True)
-        with job.log.open("ab") as log:
-            fcntl.flock(log, fcntl.LOCK_EX)  # The process inherits this lock.
+        with contextlib.ExitStack() as stack:
+            log, *others = logs = [stack.enter_context(path.open("ab")) for path in job.logs]
+            for each in logs:
+                fcntl.flock(each, fcntl.LOCK_EX)  # The process inherits these locks.
+            for other in others:
+                other.write(f"This run shares its process, whose output is in {job.log}\n".encode())
             self.guard = subprocess.Popen(
                 [*guard, ",".join(map(str, share.cores)), *job.command()],
                 stdin=subprocess.PIPE,
@@ -75,6 +84,7 @@ class Process:
                 stderr=subprocess.STDOUT,
                 env=os.environ | variables | share.variables() | job.variables,
                 start_new_session=True,
+                pass_fds=[other.fileno() for other in others],
             )
 
     def stop(self) -> None:
@@ -111,8 +121,10 @@ class LocalMachine:
         self.shares = divide(jobs, usable_cores(), usable_gpus())
         self.capacity, self.cores_for_each = jobs, len(self.shares[0].cores)
 
-    def resolve_settings(self, commands: list[list[str]]) -> list[Settings]:
-        return resolve_settings(commands)
+    def resolve_settings(
+        self, commands: list[list[str]], tries_tasks: bool = False
+    ) -> list[Settings]:
+        return resolve_settings(commands, tries_tasks)
 
     def prepare(self, name: str, settings: Settings) -> None:
         call_preparation(name, settings)

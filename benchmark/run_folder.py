@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 Settings = dict[str, Any]  # as a script resolved them, by name
+EVALUATIONS = "evaluations"  # in a run's folder, where `jitrl evaluate` writes
 
 # Settings that say where a run is kept or how it is shown, and cannot change its result.
 INCIDENTAL = (
     *("seed", "exp_name", "run_dir", "resume", "watch", "print_config", "render", "render_fps"),
     *("capture_video", "track", "wandb_project_name", "wandb_entity", "log_every_steps"),
-    *("checkpoint_every_seconds", "keep_checkpoints", "steps_given"),
+    *("checkpoint_every_seconds", "keep_checkpoints", "steps_given", "observation_origin"),
 )
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or is not a JSON object."""
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, RecursionError):
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
     return {}
@@ -31,20 +32,24 @@ def write_atomically(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
+def parse_lines(lines: list[bytes]) -> list[Any]:
+    """Those that are whole. Many at once are parsed twice as fast, so only damage is split off."""
+    try:
+        return json.loads(b"[" + b",".join(lines) + b"]")
+    except (ValueError, RecursionError):
+        half = len(lines) // 2
+        return parse_lines(lines[:half]) + parse_lines(lines[half:]) if half else []
+
+
 def read_metrics(folder: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
     """The whole rows of metrics.jsonl, or of its end."""
-    rows = []
+    lines = []
     with contextlib.suppress(OSError), (folder / "metrics.jsonl").open("rb") as file:
         if last_bytes:
             file.seek(max(os.fstat(file.fileno()).st_size - last_bytes, 0))
-        for line in file:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(row, dict) and "step" in row and "time" in row:
-                rows.append(row)
-    return rows
+        lines = file.readlines()
+    rows = parse_lines(lines[:-1]) + parse_lines(lines[-1:])  # The last may be half written.
+    return [row for row in rows if isinstance(row, dict) and "step" in row and "time" in row]
 
 
 def is_finished(folder: Path) -> bool:

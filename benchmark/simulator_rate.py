@@ -108,7 +108,8 @@ def measure(settings: Settings, seconds: float, script: Path | None = None) -> f
 if __name__ == "__main__":
     sys.path.append(str(Path.cwd()))
     settings = json.loads(sys.argv[1])
-    if settings.get("device") == "cpu":
+    # envpool and Gymnasium step on the CPU. Copies to a GPU are the learner's cost.
+    if settings.get("device") == "cpu" or settings["env_backend"] != "jax":
         jax.config.update("jax_platforms", "cpu")
     rate = measure(settings, float(sys.argv[2]), *map(Path, sys.argv[3:]))
     for worker in multiprocessing.active_children():  # They ignore the signal sent at the exit.

@@ -5,23 +5,33 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .errors import UsageError, nearest, require
+from .errors import nearest, require
 from .script.list_flags import ask_for_list_flags
+from .suites.reading import read_toml
+from .suites.spelling import tidy_flags, tidy_value
 
 PACKAGE = Path(__file__).parent
 SHIPPED_SUITES = sorted(path.stem for path in PACKAGE.glob("suites/*.toml"))
-PEERS = ("sb3_ppo", "sb3_sac", "sbx_ppo", "sbx_sac")
+PEERS = ("sb3_ppo", "sb3_sac", "sbx_ppo", "sbx_sac", "rejax_ppo", "brax_ppo")
+MOST_RUNS = 100_000
 
 # A list makes a sweep, except for a flag that takes several values, which sweeps over lists. These
 # are known to, and the script is asked about any other.
-LIST_FLAGS = ("hidden_sizes", "log_info", "risk_range")
+LIST_FLAGS = (
+    "hidden_sizes",
+    "log_info",
+    "log_info_sum",
+    "risk_range",
+    "env_wrappers",
+    "actor_keys",
+)
 TOP_LEVEL_FLAGS = ("time_budget", "total_timesteps", "env_kwargs", "eval_env_kwargs")
 DRIVER_FLAGS = ("env_id", "seed", "exp_name", "run_dir", "resume", "watch", "print_config", "help")
 KEY_TYPES = {
@@ -91,13 +101,8 @@ def from_arguments(arguments: list[str]) -> Flags:
             current.append(word)
     flags: Flags = {}
     for name, values in words.items():
-        if name.endswith("env_kwargs"):
-            try:
-                flags[name] = [json.loads(value) for value in values]
-            except ValueError as error:
-                raise UsageError(f"--{name.replace('_', '-')} takes JSON: {error}.") from error
-        elif values or name in LIST_FLAGS:
-            flags[name] = values
+        if values or name in LIST_FLAGS or name.endswith("env_kwargs"):
+            flags[name] = tidy_value(name, values)
         else:
             flags[name.removeprefix("no_")] = not name.startswith("no_")
     return flags
@@ -122,15 +127,10 @@ def read_suite(name: str) -> tuple[dict[str, Any], Path]:
     """The suite's content, and the folder that its paths start from."""
     path = PACKAGE / "suites" / f"{name}.toml" if name in SHIPPED_SUITES else Path(name)
     require(path.is_file(), f"{name} is neither a file nor one of {', '.join(SHIPPED_SUITES)}.")
-    try:
-        suite = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{path} is not TOML in UTF-8: {error}") from error
-
-    suite = with_underscores(suite, str(path))
-    known = [*KEY_TYPES, *TOP_LEVEL_FLAGS]
+    suite, known = with_underscores(read_toml(path), str(path)), [*KEY_TYPES, *TOP_LEVEL_FLAGS]
     for key, value in suite.items():
-        require(key in known, f"{path} has the unknown key {key}. Nearest: {nearest(key, known)}.")
+        remedy = f"Nearest: {nearest(key, known)}. A flag of the runs belongs under [flags]."
+        require(key in known, f"{path} has the unknown key {key}. {remedy}")
         kind = KEY_TYPES.get(key, object)
         require(isinstance(value, kind), f"In {path}, {key} must be a {kind.__name__}.")
     for table, key in [("algorithm", "algorithms"), ("environment", "env_ids")]:
@@ -141,8 +141,7 @@ def read_suite(name: str) -> tuple[dict[str, Any], Path]:
 
 
 def with_underscores(table: Any, where: str) -> Flags:
-    require(isinstance(table, dict), f"{where} must be a table of flags.")
-    return {key.lstrip("-").replace("-", "_"): value for key, value in table.items()}
+    return tidy_flags(table, where)
 
 
 def choices(name: str, value: Any, list_flags: Callable[[], list[str]] = list) -> list[Any]:
@@ -163,11 +162,17 @@ def combine(
     sweeps: dict[str, list[Any]] = {}
     for name, value in itertools.chain.from_iterable(layer.items() for layer in layers):
         require(name not in DRIVER_FLAGS, f"The driver sets --{name.replace('_', '-')} itself.")
+        is_misplaced = name in ("algorithms", "env_ids", "seeds", "prepare")
+        require(not is_misplaced, f"{name} is no flag. Put it above the suite's first [table].")
         values, earlier = choices(name, value, list_flags), sweeps.get(name, [])
         if earlier and all(isinstance(part, dict) for part in earlier + values):
             values = [old | new for old in earlier for new in values]
         sweeps[name] = values
     return sweeps
+
+
+def require_few_enough(runs: int) -> None:
+    require(runs <= MOST_RUNS, f"A grid has at most {MOST_RUNS:,} runs. Split this one.")
 
 
 def expand(
@@ -178,6 +183,7 @@ def expand(
     ask: Callable[[Path], list[str]] = ask_for_list_flags,
 ) -> list[Experiment]:
     sweeps, experiments = combine(layers, lambda: ask(script)), []
+    require_few_enough(math.prod(map(len, sweeps.values())))
     for values in itertools.product(*sweeps.values()):
         flags = dict(zip(sweeps, values, strict=True))
         swept = [f"{key}={'x'.join(to_words(flags[key]))}" for key in flags if sweeps[key][1:]]
@@ -192,6 +198,7 @@ def plan_experiments(suite: dict[str, Any], folder: Path, overrides: Flags) -> l
     shared = [{key: suite[key] for key in TOP_LEVEL_FLAGS if key in suite}]
     shared.append(with_underscores(suite.get("flags", {}), "flags"))
 
+    require_few_enough(len(suite["env_ids"]) * len(suite["algorithms"]))
     experiments, ask = [], functools.cache(ask_for_list_flags)
     for env_id, algorithm in itertools.product(suite["env_ids"], suite["algorithms"]):
         by_algorithm = with_underscores(suite.get("algorithm", {}).get(algorithm, {}), algorithm)
@@ -202,9 +209,11 @@ def plan_experiments(suite: dict[str, Any], folder: Path, overrides: Flags) -> l
         by_both = with_underscores(pairs.get(algorithm, {}), algorithm)
         if by_both.pop("skip", False):
             continue
+        name = algorithm if "script" in by_algorithm else Path(algorithm).name.removesuffix(".py")
         script = find_script(str(by_algorithm.pop("script", algorithm)), folder)
         layers = [*shared, by_algorithm, by_env, by_both, overrides]
-        experiments += expand(Path(algorithm).name.removesuffix(".py"), script, env_id, layers, ask)
+        experiments += expand(name, script, env_id, layers, ask)
+        require_few_enough(len(experiments))
 
     require(experiments, "The suite skips every one of these algorithms on these environments.")
     seen = set()
@@ -235,8 +244,13 @@ def make_plan(suite_name: str | None, axes: dict[str, list | None], overrides: F
             os.path.abspath(name) if os.path.isfile(name) and name not in tables else name
             for name in given
         ]
-    seeds = suite.get("seeds", [1])
+    seeds = [
+        int(float(seed)) if re.fullmatch(r"\d{1,15}(\.0)?", str(seed)) else seed
+        for seed in suite.get("seeds", [1])
+    ]
     whole = seeds and all(type(seed) is int and seed >= 0 for seed in seeds)
-    require(whole and len(set(seeds)) == len(seeds), f"Seeds must be distinct and from 0: {seeds}.")
+    remedy = f"Seeds must be distinct whole numbers from 0, like [1, 2, 3], not {seeds!s:.200}."
+    require(whole and len(set(seeds)) == len(seeds), remedy)
     experiments = plan_experiments(suite, folder, overrides)
+    require_few_enough(len(experiments) * len(seeds))
     return Plan(Path(suite_name or "grid").stem, experiments, seeds, suite.get("prepare"))

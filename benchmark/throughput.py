@@ -13,25 +13,26 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .check_flags import resolve_settings
-from .errors import require
+from .check_flags import answers, resolve_settings
+from .errors import UsageError, require
 from .hardware import Share, describe_processor, usable_gpus
 from .process import Job, Process, call_preparation
-from .run_folder import Settings, read_json, read_metrics
+from .run_folder import Settings, differences, read_json, read_metrics
 from .suite import Experiment, shipped_scripts
 from .tables import Rows, print_table, to_markdown
 
 SIMULATOR_SETTINGS = (
     *("env_id", "env_backend", "env_kwargs", "num_envs"),
-    *("action_repeat", "async_envs", "device"),
+    *("action_repeat", "async_envs", "env_wrappers", "device"),
 )
 # The run is stopped from here, and is kept from spending time on anything but training.
 TRAINING_FLAGS = dict(total_timesteps=10**15, log_every_steps=500, checkpoint_every_seconds=1e9)
 IGNORED_FLAGS = ("time_budget", "total_timesteps", "eval_every_steps")  # of a suite
 HANG_TIMEOUT = 600
+MOST_WINDOWS, STEADY = 6, 0.03  # Training is timed until two windows in a row agree this well.
 BANNER = b"# Runtime: the same text in every algorithm file"
 # What a row can hold before the learner has been updated, besides the --log-info keys.
-ROLLOUT_METRICS = ("steps_per_second", "mean_reward", "episode_return", "episode_length")
+ROLLOUT_METRICS = ("steps_per_second", "mean_reward", "episode_return", "episode_length", "window")
 
 
 class MeasurementError(Exception):
@@ -40,6 +41,17 @@ class MeasurementError(Exception):
 
 def resolve(experiments: list[Experiment]) -> list[Settings]:
     return resolve_settings([[str(each.script), *each.arguments(seed=1)] for each in experiments])
+
+
+def resolve_each(experiments: list[Experiment]) -> list[Settings]:
+    """A refused size has only its `error`, unless all are: that is a mistake in the call."""
+    found = dict(answers([[str(each.script), *each.arguments(seed=1)] for each in experiments]))
+    if all(isinstance(answer, UsageError) for answer in found.values()):
+        raise found[0]  # type: ignore[misc]
+    return [
+        {"error": last_line(str(answer))} if isinstance(answer, UsageError) else answer
+        for _, answer in sorted(found.items())
+    ]
 
 
 def default_sizes(experiments: list[Experiment]) -> list[int]:
@@ -79,6 +91,17 @@ def after_warm_up(rows: Rows, info_keys: Sequence[str] = ()) -> Rows:
     return rows[updated.index(True) :] if any(updated) else []
 
 
+def steady_rate(rows: Rows, seconds: float) -> float | None:
+    """The last window's rate, once it has settled. An early policy's falls can slow a simulator."""
+    rates, start = [], 0
+    for index, row in enumerate(rows):
+        if index >= start + 2 and (elapsed := row["time"] - rows[start]["time"]) >= seconds:
+            rates.append((row["step"] - rows[start]["step"]) / elapsed)
+            start = index
+    has_settled = len(rates) >= 2 and abs(rates[-1] / rates[-2] - 1) <= STEADY
+    return rates[-1] if has_settled or len(rates) >= MOST_WINDOWS else None
+
+
 def time_training(experiment: Experiment, seconds: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as home:
         variables = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
@@ -88,22 +111,31 @@ def time_training(experiment: Experiment, seconds: float) -> dict[str, Any]:
         rows: Rows = []
         deadline = time.monotonic() + HANG_TIMEOUT
         try:
-            while len(rows) < 3 or rows[-1]["time"] - rows[0]["time"] < seconds:
+            while not (rate := steady_rate(rows, seconds)):
                 if ending := process.poll():
                     raise MeasurementError(f"{ending}: {last_line(job.log.read_text())}")
                 time.sleep(0.5)
                 settings = read_json(job.folder / "config.json").get("settings", {})
-                rows = after_warm_up(read_metrics(job.folder), settings.get("log_info", ()))
+                sums = [f"{key}_sum" for key in settings.get("log_info_sum", ())]
+                rows = after_warm_up(read_metrics(job.folder), settings.get("log_info", []) + sums)
                 if not rows and time.monotonic() > deadline:
                     raise MeasurementError(f"it logged no update in {HANG_TIMEOUT} s")
         finally:
             process.stop()
             while process.poll() is None:
                 time.sleep(0.1)
-        result = read_json(job.folder / "result.json")
-    steps, elapsed = (rows[-1][key] - rows[0][key] for key in ("step", "time"))
+        result, config = (read_json(job.folder / name) for name in ("result.json", "config.json"))
     costs = ("compile_seconds", "peak_memory_bytes", "peak_device_bytes")
-    return {"training_steps_per_second": steps / elapsed} | {key: result.get(key) for key in costs}
+    sample = {"training_steps_per_second": rate, "device": config.get("device", "unknown")}
+    return sample | {key: result.get(key) for key in costs}
+
+
+def time_on_the_cpu(experiment: Experiment, settings: Settings, seconds: float) -> float:
+    """At the settings that the GPU had, whatever the CPU's presets are."""
+    on_cpu = dataclasses.replace(experiment, flags=experiment.flags | {"device": "cpu"})
+    same = {name: settings[name] for name in differences(settings, resolve([on_cpu])[0])}
+    on_cpu = dataclasses.replace(on_cpu, flags=on_cpu.flags | same | {"device": "cpu"})
+    return time_training(on_cpu, seconds)["training_steps_per_second"]
 
 
 def take_medians(samples: Rows) -> dict[str, Any]:
@@ -120,7 +152,8 @@ def measure_size(
 ) -> Rows:
     """The simulator and the learners take turns, so that a busy moment slows them alike."""
     rows: Rows = [
-        dict(algorithm=each.name, num_envs=resolved["num_envs"], samples=[])
+        dict(algorithm=each.name, num_envs=each.flags["num_envs"], samples=[])
+        | ({"error": resolved["error"]} if "error" in resolved else {})
         for each, resolved in zip(experiments, settings, strict=True)
     ]
     for repeat in range(1, repeats + 1):
@@ -135,10 +168,13 @@ def measure_size(
             try:
                 simulators[key] = simulators.get(key) or time_simulator(task, seconds, script)
                 sample = time_training(experiment, seconds)
+                row["device"] = sample.pop("device")
+                if row["device"] not in ("cpu", "auto") and resolved.get("env_backend") != "jax":
+                    sample["cpu_steps_per_second"] = time_on_the_cpu(experiment, resolved, seconds)
             except MeasurementError as error:
                 row["error"] = str(error)
                 continue
-            row["device"], bare = simulators[key]["device"], simulators[key]["steps_per_second"]
+            bare = simulators[key]["steps_per_second"]
             ratio = sample["training_steps_per_second"] / bare
             row["samples"].append(sample | {"simulator_steps_per_second": bare, "ratio": ratio})
     return [row if "error" in row else row | take_medians(row["samples"]) for row in rows]
@@ -149,6 +185,9 @@ def readable_row(row: dict[str, Any]) -> dict[str, str]:
         return "" if row.get(key) is None else layout.format(row[key] / unit)
 
     on_device = show("peak_device_bytes", ", {:.2f} GB on the device", 1e9)
+    advice = ""
+    if row.get("cpu_steps_per_second", 0) > row.get("training_steps_per_second", 0):
+        advice = show("cpu_steps_per_second", "; the CPU is faster, at {:,.0f} with --device cpu")
     return {
         "Algorithm": row["algorithm"],
         "Envs": f"{row['num_envs']:,}",
@@ -157,7 +196,7 @@ def readable_row(row: dict[str, Any]) -> dict[str, str]:
         "Ratio": show("ratio", "{:.0%}"),
         "Compile": show("compile_seconds", "{:.1f} s"),
         "Peak memory": show("peak_memory_bytes", "{:.2f} GB", 1e9) + on_device,
-        "Limit": row.get("limit") or f"failed, {row['error']}",
+        "Limit": f"failed, {row['error']}" if "error" in row else row["limit"] + advice,
     }
 
 
@@ -199,15 +238,16 @@ def measure_throughput(
     require(len(env_ids) == 1, f"Choose one of {', '.join(env_ids)} with --env-id.")
     sizes = sorted(set(sizes or default_sizes(experiments)))
     sized = [for_timing(each, size) for size in sizes for each in experiments]
-    settings = resolve(sized)
+    settings = resolve_each(sized)
+    accepted = [resolved for resolved in settings if "error" not in resolved]
     out = out or Path("runs", time.strftime("throughput-%Y%m%d-%H%M%S"))
     require(not (out / "throughput.json").exists(), f"{out} holds results. Give another --out.")
     if prepare:
-        for resolved in settings:
+        for resolved in accepted:
             call_preparation(prepare, resolved)
     out.mkdir(parents=True, exist_ok=True)
 
-    env_id, backend = experiments[0].env_id, settings[0]["env_backend"]
+    env_id, backend = experiments[0].env_id, accepted[0]["env_backend"]
     processor = describe_processor()
     about = dict(env_id=env_id, env_backend=backend, processor=processor, duration=seconds)
     rows: Rows = []
@@ -217,7 +257,7 @@ def measure_throughput(
         (out / "throughput.json").write_text(json.dumps(about | {"rows": rows}, indent=2))
 
     measured = [row for row in rows if "error" not in row]
-    device = measured[0]["device"] if measured else "unknown"
+    device = " and ".join(dict.fromkeys(row["device"] for row in measured)) or "unknown"
     title = f"{env_id} on {backend}; {processor}; JAX device: {device}; median of {repeats}"
     table = [readable_row(row) for row in rows]
     (out / "throughput.md").write_text(f"{title}\n\n{to_markdown(table)}", encoding="utf-8")

@@ -66,12 +66,22 @@ def test_names_become_distinct_folders_that_stay_inside_the_grid():
         (GRID + "flags.gamma = []", "empty list"),
         (GRID + "flags.gamma = [1, 1]", "comes twice"),
         (GRID + "[", "not TOML"),
+        (GRID + "gamma = 0.9", "belongs under [flags]"),
+        (GRID + "[flags]\nseeds = [1]", "above the suite's first"),
+        (GRID + "[flags]\nnum-envs = 1\nnum_envs = 2", "both num-envs and num_envs"),
+        (GRID + "[flags]\nanneal_lr = true\nno-anneal-lr = true", "which are one flag"),
+        (GRID + "time_budget = 10m", "`time_budget = 10m`. Text needs quotes"),
+        (GRID + "time_budget = \u201c10m\u201d", "straight quotes"),
+        (GRID + "time_budget = '1:30'", '"1h30m"'),
+        (GRID + "total_timesteps = 1,000,000", "like 1_000_000"),
+        (GRID + "total_timesteps = '1.000'", '"1M"'),
+        (GRID + "flags.anneal_lr = False", "lower case"),
         ('algorithms = ["td3"]\nenv_ids = ["A"]', "neither a file nor"),
         (f'algorithms = ["{SCRIPTED}"]\nenv_ids = ["A"]\nflags.scor = 1', "--scor"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_starts(text, words, capsys):
-    Path("mine.toml").write_text(text)
+    Path("mine.toml").write_text(text.replace('"ppo", "sac"', f'"{SCRIPTED}"'))
     assert jitrl("run --suite mine.toml") == 2
     assert words in capsys.readouterr().err
     assert not Path("runs").exists()
@@ -83,3 +93,35 @@ def test_the_algorithm_files_accept_the_shipped_suites():
     bipedal, *_, dmc = resolve_settings(commands)
     assert (bipedal["time_budget"], bipedal["total_timesteps"]) == (600, None)
     assert (dmc["action_repeat"], dmc["updates_per_step"], dmc["num_envs"]) == (8, 1 / 16, 16)
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ('time_budget = "10 min"', 'time_budget = "600"'),
+        ('time_budget = "1h30m"', 'time_budget = "5400"'),
+        ("time_budget = 01:30:00", 'time_budget = "5400"'),
+        ('total_timesteps = "1.5M"', "total_timesteps = 1_500_000"),
+        ('total-timesteps = "250,000"', "total_timesteps = 250_000"),
+        ('flags.anneal_lr = "False"', "flags.anneal_lr = false"),
+        ('flags."--no-anneal-lr" = true', "flags.anneal_lr = false"),
+        ('seeds = ["1", 2.0]', "seeds = [1, 2]"),
+        ("env_kwargs = '{\"a\": 1}'", "env_kwargs.a = 1"),
+    ],
+)
+def test_a_value_as_people_type_it_gives_the_plan_of_a_clean_one(typed, clean):
+    assert plan(GRID + typed) == plan(GRID + clean)
+
+
+def test_a_variant_keeps_its_whole_name():
+    text = 'algorithms = ["lr/2"]\nenv_ids = ["A"]\nalgorithm."lr/2".script = "ppo"'
+    assert plan(text).experiments[0].name == "lr/2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [("sac", "bounded Box"), ("ppo --env-kwargs '{\"wings\": 2}'", "wings")],
+)
+def test_a_dry_run_opens_the_environment(flags, words, capsys):
+    assert jitrl(f"run --env-ids CartPole-v1 --dry-run --algorithms {flags}") == 2
+    assert words in capsys.readouterr().err

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import jitrl, read
 from jitrl import simulator_rate
-from jitrl.throughput import after_warm_up, take_medians
+from jitrl.throughput import after_warm_up, steady_rate, take_medians
 
 
 def test_warm_up_lasts_until_the_first_update():
@@ -14,6 +14,12 @@ def test_warm_up_lasts_until_the_first_update():
     assert (after_warm_up(rows), after_warm_up(rows[:1])) == (rows[1:], [])
     rows = [{"step": 1, "train/mean_reward": 0, "train/cost": 0}, {"step": 2, "my_own_name": 0}]
     assert after_warm_up(rows, ["cost"]) == rows[1:]
+
+
+def test_training_is_timed_once_its_rate_has_settled():
+    steps = [0, 100, 200, 400, 600, 900, 1200, 1500, 1800]
+    rows = [{"step": step, "time": time} for time, step in enumerate(steps)]
+    assert (steady_rate(rows[:-1], 2), steady_rate(rows, 2)) == (None, 300)
 
 
 @pytest.mark.parametrize(("ratio", "limit"), [(0.2, "learner"), (0.8, "simulator")])

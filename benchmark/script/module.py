@@ -1,6 +1,8 @@
 """Load an algorithm file by its path. This starts JAX, so the driver's own process never does."""
 
+import functools
 import sys
+import tempfile
 from pathlib import Path
 from types import ModuleType
 
@@ -15,10 +17,21 @@ def home_of(script: Path) -> Path:
     return script.parent
 
 
+@functools.cache
+def folder_for_workers() -> tempfile.TemporaryDirectory[str]:
+    """A process that a file spawns, as for --async-envs, imports it from here by its name."""
+    return tempfile.TemporaryDirectory(prefix="jitrl-scripts-")
+
+
 def import_script(script: Path) -> ModuleType:
     module = ModuleType(f"jitrl_script_{len(sys.modules)}")
     module.__file__ = str(script)
     sys.modules[module.__name__] = module  # Dataclasses and flags look their module up by name.
-    sys.path.append(str(home_of(script)))
-    exec(compile(script.read_bytes(), script, "exec"), vars(module))
+    sys.path += [
+        each for each in (str(home_of(script)), folder_for_workers().name) if each not in sys.path
+    ]
+    Path(folder_for_workers().name, f"{module.__name__}.py").write_bytes(
+        text := script.read_bytes()
+    )
+    exec(compile(text, script, "exec"), vars(module))
     return module

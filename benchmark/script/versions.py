@@ -92,8 +92,9 @@ def choose_versions(out: Path, experiments: list[Experiment]) -> list[Version]:
 
 def keep(out: Path, experiment: Experiment, version: Version) -> None:
     path = version.path_in(out)
-    write_atomically(path.with_name(ORIGIN), str(version.source).encode())
-    write_atomically(path, version.content)
+    for file, content in [(path.with_name(ORIGIN), bytes(version.source)), (path, version.content)]:
+        if not file.exists() or file.read_bytes() != content:
+            write_atomically(file, content)
     note = dict(
         script=identify(version.source),
         file=version.source.name,

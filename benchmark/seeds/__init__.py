@@ -1,0 +1,1 @@
+"""Many seeds of one file as one compiled program, into ordinary run folders."""
