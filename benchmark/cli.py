@@ -1,30 +1,15 @@
 """The `jitrl` command. A subcommand imports its libraries only when it is chosen."""
 
 import argparse
-import importlib.util
-import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .errors import UsageError, require
+from .arguments import PASSED_ON, add_machine_flags, choose_machines, count, duration, given_flags
+from .errors import exit_status_of, require
+from .gpu.command import add_gpu_flags, gpu
+from .policy.commands import CONDITIONS, add_evaluate_flags, add_export_flags, evaluate, export
 from .suite import SHIPPED_SUITES, from_arguments, make_plan
-
-PASSED_ON = "Any other flag, such as --learning-rate 3e-4, is passed on to every run."
-
-
-def count(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
-    return int(text)
-
-
-def duration(text: str) -> float:
-    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
-    seconds = float(text[:-1]) * unit if unit else float(text)
-    if not 0 < seconds < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a time like 90s or 10m, not {text!r}")
-    return seconds
+from .tuning.command import add_tune_flags, tune
 
 
 def target(text: str) -> tuple[str, float]:
@@ -41,38 +26,24 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--time-budget", metavar="TIME", help="for each run, such as 90s, 10m or 2h")
     add("--total-timesteps", metavar="N", help="for each run")
     add("--out", type=Path, metavar="DIR", help="by default runs/SUITE, or runs/grid")
-    add("--jobs", type=count, metavar="N", help="runs at a time: 1, or on Ray as many as fit")
     add("--dry-run", action="store_true", help="check everything, list the runs and stop")
-    add("--hang-timeout", type=duration, default="10m", metavar="TIME", help="of silence (10m)")
     add("--track", action="store_true", help="log to W&B, grouped and tagged")
-    add("--ray-address", metavar="ADDRESS", help="run on this existing Ray cluster")
-    add("--cores-per-run", type=count, metavar="N", help="on Ray (2)")
-    add("--gpus-per-run", type=float, metavar="X", help="on Ray: 1, or a fraction (0)")
+    add("--seeds-per-process", type=count, default=1, metavar="N", help="as one program, on JAX")
+    add_machine_flags(parser)
 
 
 def run(options: argparse.Namespace, other_flags: list[str]) -> int:
-    from .grid import Machines, Options, run_grid
-    from .process import LocalMachine
+    from .grid import Options, run_grid
+    from .seeds.batches import MOST_SEEDS
 
-    given = {name: getattr(options, name) for name in ("time_budget", "total_timesteps", "track")}
-    overrides = {name: value for name, value in given.items() if value}
     axes = {name: getattr(options, name) for name in ("algorithms", "env_ids", "seeds")}
-    plan = make_plan(options.suite, axes, overrides | from_arguments(other_flags))
-
-    machines: Machines
-    if options.ray_address:
-        require(importlib.util.find_spec("ray"), 'Ray is missing. Run: pip install ".[ray]"')
-        from .cluster import Cluster
-
-        cores, gpus = options.cores_per_run or 2, options.gpus_per_run or 0
-        require(gpus >= 0, "--gpus-per-run must be from 0 to 1.")
-        machines = Cluster(options.ray_address, options.jobs, cores, gpus)
-    else:
-        for_ray = options.cores_per_run or options.gpus_per_run
-        require(not for_ray, "Without --ray-address, --jobs divides the cores and the GPUs.")
-        machines = LocalMachine(options.jobs or 1)
+    plan = make_plan(options.suite, axes, given_flags(options, other_flags))
+    together = options.seeds_per_process
+    require(together <= MOST_SEEDS, f"--seeds-per-process is at most {MOST_SEEDS}.")
+    require(together == 1 or not options.ray_address, "Ray takes one seed for each process.")
     out = options.out or Path("runs", plan.name)
-    return run_grid(plan, machines, Options(out, options.dry_run, options.hang_timeout))
+    how = Options(out, options.dry_run, options.hang_timeout, together)
+    return run_grid(plan, choose_machines(options), how)
 
 
 def add_report_flags(parser: argparse.ArgumentParser) -> None:
@@ -80,13 +51,17 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
     add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs at any depth")
     add("--out", type=Path, metavar="DIR", help="by default report/ in the first folder")
     add("--target-return", nargs="+", type=target, default=[], metavar="[ID=]X", help="to time")
+    add("--baseline", metavar="NAME", help="the row that others are compared with; the first")
+    add("--reference", type=Path, metavar="FILE", help="TOML with lines like ID = [low, high]")
 
 
 def report(options: argparse.Namespace, _: list[str]) -> int:
     from .report import write_report
 
     out = options.out or options.folders[0] / "report"
-    write_report(options.folders, out, dict(options.target_return))
+    write_report(
+        options.folders, out, dict(options.target_return), options.baseline, options.reference
+    )
     return 0
 
 
@@ -129,6 +104,7 @@ def add_scenarios_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def scenarios(options: argparse.Namespace, _: list[str]) -> int:
+    require(options.count <= 100_000, "--count is at most 100,000.")
     from .envs.scenarios import cache_folder, generate
 
     folder = options.out or cache_folder()
@@ -138,11 +114,17 @@ def scenarios(options: argparse.Namespace, _: list[str]) -> int:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("jitrl", description="Benchmark the jitrl algorithm files.")
+    parser = argparse.ArgumentParser(
+        "jitrl", description="Benchmark, tune and use the algorithm files."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for action, add_flags, purpose, epilog in [
         (run, add_run_flags, "train a grid of algorithms, environments and seeds", PASSED_ON),
         (report, add_report_flags, "compare runs in tables, figures and a page", None),
+        (tune, add_tune_flags, "search for better settings with Optuna", PASSED_ON),
+        (evaluate, add_evaluate_flags, "score finished runs under other conditions", CONDITIONS),
+        (export, add_export_flags, "write a run's policy as an ONNX file", None),
+        (gpu, add_gpu_flags, "measure a GPU from end to end, into a table", PASSED_ON),
         (throughput, add_throughput_flags, "time the simulator and the learners", PASSED_ON),
         (scenarios, add_scenarios_flags, "generate procedural driving scenarios", None),
     ]:
@@ -159,13 +141,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options, other_flags = parser.parse_known_args(arguments)
     if other_flags and not options.takes_other_flags:
         parser.error(f"unrecognized arguments: {' '.join(other_flags)}")
-    try:
-        return options.action(options, other_flags)
-    except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except OSError as error:
-        print(f"failed: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    return exit_status_of(lambda: options.action(options, other_flags))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.stats
 from helpers import SCRIPTED, jitrl, summary
 from jitrl.report.estimates import estimate, estimate_curve
 
@@ -24,20 +25,19 @@ def store(folder, final, name="ppo", slope=10.0, config=None, **settings):
         (folder / "result.json").write_text(json.dumps(result))
 
 
-def test_the_estimate_agrees_with_a_bootstrap_written_out():
-    random = np.random.default_rng(0)
-    values = random.exponential(size=20)
-    means = np.sort(random.choice(values, (20_000, 20)))[:, 5:15].mean(axis=1)
+def test_the_estimate_agrees_with_scipy_s_trimmed_t_interval():
+    values = np.random.default_rng(0).exponential(size=20)
     centre, *interval = estimate(values)
     assert centre == pytest.approx(np.sort(values)[5:15].mean())
-    assert interval == pytest.approx(np.percentile(means, [2.5, 97.5]), rel=0.06)
+    yuen = scipy.stats.ttest_ind(values, np.zeros(20), equal_var=False, trim=0.25)
+    assert interval == pytest.approx(yuen.confidence_interval(0.96))
 
 
 def test_a_curve_stops_where_fewer_than_half_of_the_seeds_go_on():
     curves = [(np.array([0, end]), np.array([0, 2 * end])) for end in (4, 10, 50)]
     x, curve = estimate_curve(curves, points=11)
     assert x.tolist() == list(range(11))
-    np.testing.assert_allclose(curve.centre, 2 * x)
+    np.testing.assert_allclose(curve.centre, (2 * np.minimum(x, 4) + 4 * x) / 3)
 
 
 def test_seeds_that_end_a_moment_apart_are_all_in_the_last_point():

@@ -27,12 +27,15 @@ class StoredRun:
     run_id: str | None = None
     algorithm: str | None = None
     scripts: tuple[str, ...] = ()  # the hash of each version that trained it, in order
+    seeds_in_process: int = 1  # that shared its time
 
     @functools.cached_property
     def traits(self) -> dict[str, str]:
         """All that must be equal for two runs to be pooled, as far as it is known."""
         traits = {"algorithm": self.algorithm, "script": "+".join(self.scripts)}
         settings = {key: value for key, value in self.settings.items() if key not in INCIDENTAL}
+        if self.settings.get("time_budget") and self.seeds_in_process > 1:  # They had less of it.
+            traits["seeds_in_process"] = str(self.seeds_in_process)
         return {key: value for key, value in traits.items() if value} | {
             f"--{key}": json.dumps(value, sort_keys=True) for key, value in settings.items()
         }
@@ -44,8 +47,12 @@ class StoredRun:
         return training, self.settings.get("eval_env_backend") or training
 
     @property
+    def is_scored_as_trained(self) -> bool:
+        return self.backends[0] == self.backends[1] and not self.settings.get("eval_env_id")
+
+    @property
     def info_keys(self) -> list[str]:
-        keys = ["success_rate", *self.settings.get("log_info", [])]
+        keys = info_names(self.settings)
         return [key for key in keys if {f"train/{key}", f"eval/{key}"} & self.series.keys()]
 
 
@@ -57,19 +64,37 @@ class Group:
     env_id: str
     label: str
     runs: list[StoredRun]
+    variant: str = ""  # its name across environments
+    style: int = 0  # the number of that variant, for its colour
+    curves: dict[tuple[str, int], Any] = dataclasses.field(default_factory=dict)  # once computed
 
     @property
     def finished(self) -> list[StoredRun]:
         return [run for run in self.runs if run.status == "finished"]
 
+    @property
+    def final_returns(self) -> np.ndarray:
+        """Of the finished runs that were evaluated."""
+        returns = [run.result.get("eval_return_mean") for run in self.finished]
+        return np.array([value for value in returns if value is not None], float)
+
+
+def info_names(settings: Settings) -> list[str]:
+    sums = [f"{key}_sum" for key in settings.get("log_info_sum", [])]
+    return list(dict.fromkeys(["success_rate", *settings.get("log_info", []), *sums]))
+
 
 def read_series(folder: Path, settings: Settings) -> dict[str, np.ndarray]:
-    names = ["episode_return", "return", "steps_per_second", "success_rate"]
-    names += settings.get("log_info", [])
+    names = ["episode_return", "return", "steps_per_second", "episode_length", "window"]
+    names += info_names(settings)
     rows, series = read_metrics(folder), {}
+    present = set().union(*rows)
+    clock = np.array([[row[key] for row in rows] for key in ("step", "time")], float).T
     for key in (f"{side}/{name}" for side in ("train", "eval") for name in names):
-        if points := [(row["step"], row["time"], row[key]) for row in rows if key in row]:
-            series[key] = np.array(points, float)
+        if key in present:
+            values = np.array([row.get(key) for row in rows], float)  # A missing one becomes NaN.
+            if (is_there := np.isfinite(values)).any():
+                series[key] = np.column_stack([clock, values])[is_there]
     return series
 
 
@@ -91,8 +116,9 @@ def load_run(folder: Path) -> StoredRun | None:
     script = config.get("script_sha256") or record.get("script_sha256")
     scripts = (*config.get("earlier_scripts", []), script) if script else ()
     origin = config.get("run_id"), config.get("algorithm"), scripts
+    shared = config.get("seeds_in_process", 1)
     series = read_series(folder, settings)
-    return StoredRun(folder, name, settings, status, ending, result, series, *origin)
+    return StoredRun(folder, name, settings, status, ending, result, series, *origin, shared)
 
 
 def timeline(run: StoredRun) -> np.ndarray:
@@ -146,6 +172,8 @@ def find_runs(roots: list[Path]) -> list[StoredRun]:
 def label_with_source(run: StoredRun) -> str:
     """A result from a JAX simulator is never shown as if it came from the original."""
     training, evaluation = run.backends
+    if other := run.settings.get("eval_env_id"):
+        return f"{run.name} (scored on {other})"
     if training != evaluation:
         return f"{run.name} (trained on {training}, scored on {evaluation})"
     return f"{run.name} (JAX simulator)" if training == "jax" else run.name
@@ -154,6 +182,8 @@ def label_with_source(run: StoredRun) -> str:
 def describe(run: StoredRun, trait: str) -> str:
     if trait == "script":
         return "script=" + ("+".join(version[:8] for version in run.scripts) or "unknown")
+    if trait == "seeds_in_process":
+        return f"seeds_in_process={run.seeds_in_process}"
     if trait == "algorithm":
         return f"algorithm={run.algorithm}"
     return f"{trait[2:]}={run.settings.get(trait[2:])}"
@@ -198,8 +228,30 @@ def split_by_settings(env_id: str, label: str, runs: list[StoredRun]) -> list[Gr
     return sorted(groups, key=lambda group: group.label)
 
 
+def name_variants(groups: list[Group]) -> None:
+    """Across environments, a variant is one name, algorithm and script, with whatever presets."""
+
+    def identity(group: Group) -> tuple[str, str, str]:
+        first = group.runs[0]
+        return group.label, describe(first, "algorithm"), describe(first, "script")
+
+    identities = sorted({identity(group) for group in groups if group.runs[0].algorithm})
+    started = {label for label, _, _ in identities}
+    identities += sorted({identity(group) for group in groups if group.label not in started})
+    styles = {each: style for style, each in enumerate(identities)}
+    namesakes = collections.defaultdict(list)
+    for each in identities:
+        namesakes[each[0]].append(each)
+    for group in groups:
+        own = identity(group) if identity(group) in styles else namesakes[group.label][0]
+        group.style = styles[own]
+        group.variant = " ".join(own) if len(namesakes[group.label]) > 1 else group.label
+
+
 def group_runs(runs: list[StoredRun]) -> list[Group]:
     named = collections.defaultdict(list)
     for run in runs:
         named[run.settings["env_id"], label_with_source(run)].append(run)
-    return [group for key in sorted(named) for group in split_by_settings(*key, named[key])]
+    groups = [group for key in sorted(named) for group in split_by_settings(*key, named[key])]
+    name_variants(groups)
+    return groups

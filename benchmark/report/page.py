@@ -5,6 +5,7 @@ import html
 from pathlib import Path
 
 from ..tables import Rows, to_html
+from .aggregate import Comparison
 
 HEAD = """<!doctype html>
 <html lang="en">
@@ -17,17 +18,30 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: white;
 table { display: block; overflow-x: auto; border-collapse: collapse;
         font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: 0.3rem 1.2rem 0.3rem 0; border-bottom: 1px solid #ddd }
-img { max-width: 100%; margin-top: 2rem }
+img { width: 24rem; max-width: 100%; margin: 1.5rem 0.5rem 0 0; vertical-align: top }
 p { max-width: 50rem; color: #555 }
 </style>
 <h1>jitrl report</h1>
 """
 
 METHOD = """<p><b>Final return</b> is the interquartile mean, over finished seeds, of each final
-policy's mean evaluation return, with a 95% bootstrap interval. With fewer than about five seeds the
-interval is too narrow. <b>Time to target</b> is the median time from launch until an evaluation, or
-the mean of recent training episodes, first reached the target. Curves use the same mean and
-interval, as far as half of the seeds have come.</p>
+policy's mean evaluation return, with a 95% t interval. That holds for returns that vary smoothly,
+skewed ones too. It is marked approximate below 10 seeds, where no method can allow for an outcome
+that has not come up, such as one seed in five failing. One seed gets no interval. <b>Time to
+target</b> is the median time from launch until an evaluation, or the mean of 100 training episodes,
+first reached the target. Curves use the same mean and interval, from where all seeds have begun to
+where half have ended. A seed that has ended keeps its last value.</p>
+"""
+
+ACROSS = """<p>After Agarwal et al., 2021, with every environment weighing the same. Intervals come
+from a stratified bootstrap, widened for the number of seeds. Those of the median and of the
+probability of improvement{over} are the roughest, and cover less than 95% with few seeds. A variant
+is compared only if it has a result on every environment. Returns are normalised as follows.</p>
+"""
+
+CONDITIONS = """<p>Means over seeds, with 95% t intervals, from <code>jitrl evaluate</code>. Every
+policy played episodes from the same seeds. The worst tenth is the mean of a policy's worst
+episodes.</p>
 """
 
 PUBLISHED = """<h2>Beside published scores</h2>
@@ -36,10 +50,32 @@ Scores on dm_control come from another build of the simulator than envpool's.</p
 """
 
 
+def image(description: str, path: Path) -> str:
+    source = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    return f'<img alt="{html.escape(description)}" src="{source}">'
+
+
+def across_environments(comparison: Comparison, pictures: dict[str, Path]) -> list[str]:
+    if not comparison.scales:
+        return []
+    over = f" over <b>{html.escape(comparison.baseline.label)}</b>" if comparison.baseline else ""
+    parts = ["<h2>Across environments</h2>", to_html(comparison.table()), ACROSS.format(over=over)]
+    return [*parts, to_html(comparison.scale_rows()), *map(image, pictures, pictures.values())]
+
+
+def under_other_conditions(table: Rows, pictures: dict[str, Path]) -> list[str]:
+    parts = ["<h2>Under other conditions</h2>", to_html(table), CONDITIONS] if table else []
+    return [*parts, *map(image, pictures, pictures.values())]
+
+
 def make_page(
-    table: Rows, pictures: dict[str, Path], unfinished: Rows, published: Rows | None = None
+    table: Rows,
+    pictures: dict[str, Path],
+    unfinished: Rows,
+    published: Rows | None = None,
+    sections: list[str] | None = None,
 ) -> str:
-    parts = [HEAD, to_html(table), METHOD]
+    parts = [HEAD, to_html(table), METHOD, *(sections or [])]
     if unfinished:
         keys = ("env_id", "algorithm", "seed", "status", "ending", "folder")
         rows = [{key: row[key] for key in keys} for row in unfinished]
@@ -47,7 +83,6 @@ def make_page(
     if published:
         rows = [{key.replace("_", " "): cell for key, cell in row.items()} for row in published]
         parts += [PUBLISHED, to_html(rows)]
-    for env_id, path in pictures.items():
-        source = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
-        parts.append(f'<img alt="Learning curves on {html.escape(env_id)}" src="{source}">')
+    parts.append("<h2>Each environment</h2>")
+    parts += [image(f"Learning curves on {env_id}", path) for env_id, path in pictures.items()]
     return "\n".join([*parts, "</html>\n"])

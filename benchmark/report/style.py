@@ -1,0 +1,103 @@
+"""What all figures share: a paper's column width, and one colour and marker for each variant."""
+
+import contextlib
+import textwrap
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from .curves import Curve
+
+STYLE = {
+    "text.parse_math": False,  # A name with $ in it is still a name.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "pdf.fonttype": 42,
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "figure.titlesize": 9,
+    "legend.fontsize": 7,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.5,
+    "lines.solid_capstyle": "butt",  # An interval ends where it does.
+    "legend.handlelength": 3.5,
+}
+WIDTH, PANEL_HEIGHT, LEGEND_LINE = 3.4, 1.7, 0.14  # inches
+# Petroff's ten for colour-blind readers (arXiv 2107.02270), and two of Okabe and Ito's.
+COLOURS = ["#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"]
+COLOURS += ["#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd", "#000000", "#cc79a7"]
+MARKERS = "os^DvP<X>*h"  # Eleven, so that a colour that comes again has another.
+AXIS_NAMES = {
+    "step": "environment steps",
+    "time": "seconds from launch",
+    "score": "normalised score",
+}
+MOST_IN_LEGEND = 40
+
+Look = dict[str, Any]
+
+
+def colour(index: int) -> tuple[float, float, float, float]:
+    return matplotlib.colors.to_rgba(COLOURS[index % len(COLOURS)])
+
+
+def look(index: int) -> Look:
+    return dict(color=colour(index), marker=MARKERS[index % len(MARKERS)])
+
+
+def draw_curve(axes: Axes, curve: Curve, style: int, line: str = "-") -> None:
+    every = (len(curve.x) * (style % 5) // 25, max(len(curve.x) // 5, 1))
+    axes.plot(curve.x, curve.y.centre, linestyle=line, markevery=every, **look(style))
+    # A few seeds' interval can be far wider than the curves, and does not set the scale.
+    shown = axes.dataLim.frozen()
+    axes.fill_between(curve.x, curve.y.low, curve.y.high, color=colour(style), alpha=0.13, lw=0)
+    axes.dataLim.set(shown)
+
+
+def name_axis(axes: Axes, axis: str) -> None:
+    axes.set_xlabel(AXIS_NAMES[axis])
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.margins(y=0.15)
+    if axis != "score":
+        axes.set_xlim(left=0)
+    if axis == "step":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def wrap(text: str, width: int) -> str:
+    return textwrap.fill(text, width, max_lines=4, placeholder=" ...")
+
+
+@contextlib.contextmanager
+def column_figure(
+    path: Path, title: str, heights: list[float], legend: dict[str, Look]
+) -> Iterator[list[Axes]]:
+    """Panels one above the other, with the legend below. It is saved as PNG and as PDF."""
+    labels = [f" {wrap(label, 48)}" for label in legend][:MOST_IN_LEGEND]
+    lines = [Line2D([], [], **each) for each in legend.values()][:MOST_IN_LEGEND]
+    columns = 2 if max(map(len, labels), default=0) <= 18 else 1
+    legend_lines = (sum(label.count("\n") + 1 for label in labels) + columns - 1) // columns
+    height = sum(heights) + LEGEND_LINE * legend_lines + 0.35
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables have the whole name.
+        figure = Figure(figsize=(WIDTH, height), layout="constrained")
+        figure.suptitle(wrap(title, 44))
+        yield list(figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0])
+        if labels:
+            figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False)
+        ConstrainedLayoutEngine().execute(figure)  # once, and not again for each file
+        figure.set_layout_engine(None)
+        figure.savefig(path, dpi=200)
+        figure.savefig(path.with_suffix(".pdf"))
