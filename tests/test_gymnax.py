@@ -2,14 +2,17 @@
 
 import numpy as np
 import pytest
-from helpers import ALGORITHMS, kwargs, play, read, run, train
+from helpers import ALGORITHMS, jitrl, kwargs, play, read, run, train
 from jitrl.algos import ppo
 
 pytest.importorskip("gymnax")
 
 
 def test_ppo_learns_cartpole():
-    assert run("ppo", "--env-id CartPole-v1 --env-backend jax --run-dir run") == 0
+    assert (
+        run("ppo", "--env-id CartPole-v1 --env-backend jax --total-timesteps 2e5 --run-dir run")
+        == 0
+    )
     assert read("run/result.json")["eval_return_mean"] > 300
 
 
@@ -31,3 +34,11 @@ def test_a_fall_is_a_termination_that_shows_the_fallen_pole():
 def test_an_unknown_id_gets_the_nearest_names(capsys):
     assert run("ppo", "--env-id cartpole-v1 --env-backend jax") == 2
     assert "Nearest: CartPole-v1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_rejax_learns_under_the_driver(copies):
+    pytest.importorskip("rejax")
+    flags = f"--env-ids CartPole-v1 --total-timesteps 40000 --learning-rate 1e-3 --copies {copies}"
+    assert jitrl(f"run --algorithms rejax_ppo {flags} --normalise-returns --out grid") == 0
+    assert read("grid/CartPole-v1/rejax_ppo/seed_1/result.json")["eval_return_mean"] > 100

@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import json
+import os
 import secrets
 import sys
 import time
@@ -13,10 +14,18 @@ import psutil
 import tyro
 
 from ..errors import UsageError, nearest, require
+from ..policy.stored import as_our_errors, load_file
 from ..run_folder import read_json, write_atomically
+from .record import Record
 from .settings import Shared
 
-LIBRARIES = {"stable_baselines3": "stable-baselines3", "sbx": "sbx-rl"}
+LIBRARIES = {
+    "stable_baselines3": "stable-baselines3",
+    "sbx": "sbx-rl",
+    "rejax": "rejax",
+    "brax": "brax",
+}
+EXTRAS = {"rejax": "rejax", "brax": "playground"}  # The others come with "peers".
 
 
 def make_folder(flags: Shared, name: str, library: str) -> Path:
@@ -38,7 +47,9 @@ def make_folder(flags: Shared, name: str, library: str) -> Path:
         "env_backend": flags.env_backend,
         "eval_env_backend": flags.env_backend,
         "device": flags.device,
-        "versions": {each: importlib.metadata.version(each) for each in libraries},
+        "versions": {
+            n: d.version for n in libraries for d in importlib.metadata.distributions(name=n)
+        },
         "script_sha256": hashlib.sha256(Path(sys.argv[0]).read_bytes()).hexdigest(),
     }
     write_atomically(folder / "config.json", json.dumps(config, indent=2).encode())
@@ -46,15 +57,24 @@ def make_folder(flags: Shared, name: str, library: str) -> Path:
     return folder
 
 
+def require_known(flags: Shared) -> None:
+    if flags.env_backend == "envpool":
+        known = importlib.import_module("envpool").list_all_envs()
+        unknown = f"envpool has no {flags.env_id}. Nearest: {nearest(flags.env_id, known)}."
+        require(flags.env_id in known, unknown)
+    elif flags.print_config:  # A run is not charged for loading our file.
+        with as_our_errors(ppo := load_file("ppo")):
+            ppo.find_backend(flags.env_id, "jax")
+
+
 def main(name: str, model: str, flag_class: type[Shared]) -> int:
     """`model` is library:Class."""
     launch_time = time.monotonic() - (time.time() - psutil.Process().create_time())
     flags, library = tyro.cli(flag_class), model.partition(":")[0]
     try:
-        require(importlib.util.find_spec(library), f'{library} is missing: pip install ".[peers]"')
-        known = importlib.import_module("envpool").list_all_envs()
-        unknown = f"envpool has no {flags.env_id}. Nearest: {nearest(flags.env_id, known)}."
-        require(flags.env_id in known, unknown)
+        missing = f'{library} is missing: pip install ".[{EXTRAS.get(library, "peers")}]"'
+        require(importlib.util.find_spec(library), missing)
+        require_known(flags)
         settings, _ = flags.resolved(), flags.model_arguments()
         if flags.print_config:
             print(json.dumps(settings, indent=2))
@@ -64,6 +84,11 @@ def main(name: str, model: str, flag_class: type[Shared]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
 
+    if library in EXTRAS:
+        if flags.device == "cpu":
+            os.environ["JAX_PLATFORMS"] = "cpu"
+        train = importlib.import_module(f".{library}_training", __package__).train
+        return train(flags, Record(flags, folder, launch_time))
     from .training import Training
 
     return Training(flags, model, folder, launch_time).run()

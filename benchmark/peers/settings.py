@@ -119,3 +119,71 @@ class DelayedSACFlags(SACFlags):
 
     def model_arguments(self) -> dict[str, Any]:
         return super().model_arguments() | dict(policy_delay=self.policy_frequency)
+
+
+@dataclasses.dataclass(frozen=True)
+class RejaxFlags(Shared):
+    """With rejax's defaults. It has no schedule for the learning rate."""
+
+    env_backend: Literal["jax"] = "jax"  # type: ignore[assignment]
+    num_envs: int = 64
+    num_steps: int = 64
+    num_minibatches: int = 16
+    update_epochs: int = 8
+    gae_lambda: float = 0.95
+    ent_coef: float = 0.01
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    activation: str = "swish"
+    copies: int = 1
+    """for timing: seeds that train together under vmap, of which the first is recorded"""
+
+    def model_arguments(self) -> dict[str, Any]:
+        require(not self.anneal_lr, "rejax cannot anneal its learning rate.")
+        names = ("num_envs", "num_steps", "num_minibatches", "gamma", "gae_lambda", "ent_coef")
+        return {name: getattr(self, name) for name in (*names, "learning_rate")} | dict(
+            num_epochs=self.update_epochs,
+            max_grad_norm=0.5,
+            normalize_observations=self.normalise_observations,
+            normalize_rewards=self.normalise_returns,
+            agent_kwargs=dict(hidden_layer_sizes=self.hidden_sizes, activation=self.activation),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class BraxFlags(Shared):
+    """What is not given is Playground's own setting for the task."""
+
+    env_id: str = "playground/CartpoleSwingup"
+    env_backend: Literal["jax"] = "jax"  # type: ignore[assignment]
+    num_envs: int = 2048
+    learning_rate: float | None = None  # type: ignore[assignment]
+    gamma: float | None = None  # type: ignore[assignment]
+    normalise_observations: bool = True
+    num_steps: int | None = None
+    num_minibatches: int = 32
+    rollouts: int = 16
+    """of all environments, for each update"""
+    update_epochs: int | None = None
+    action_repeat: int | None = None
+    hidden_sizes: tuple[int, ...] | None = None
+    """of both networks; by default Brax's own"""
+
+    def model_arguments(self) -> dict[str, Any]:
+        unused = self.anneal_lr or self.normalise_returns or self.reward_clip
+        require(not unused, "Brax has no annealing, no scaling by returns and no reward clip.")
+        require(self.env_id.startswith("playground/"), "brax_ppo takes playground/TASK.")
+        batch_size, left_over = divmod(self.num_envs * self.rollouts, self.num_minibatches)
+        require(not left_over, "--num-minibatches must divide --num-envs times --rollouts.")
+        given = dict(
+            seed=self.seed,
+            num_envs=self.num_envs,
+            batch_size=batch_size,
+            num_minibatches=self.num_minibatches,
+            unroll_length=self.num_steps,
+            num_updates_per_batch=self.update_epochs,
+            learning_rate=self.learning_rate,
+            discounting=self.gamma,
+            action_repeat=self.action_repeat,
+            normalize_observations=self.normalise_observations,
+        )
+        return {name: value for name, value in given.items() if value is not None}

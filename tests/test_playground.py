@@ -1,0 +1,113 @@
+"""MuJoCo Playground against its raw tasks. No robot is loaded: those download their models."""
+
+import json
+from pathlib import Path
+
+import helpers
+import jax
+import jitrl
+import numpy as np
+import pytest
+from helpers import SMALL, kwargs, metrics, read, run, summary, train
+
+playground = pytest.importorskip("jitrl.envs.playground", exc_type=ImportError)
+TASK = "playground/CartpoleSwingup --env-backend jax"
+KEYS = jax.random.split(jax.random.PRNGKey(0), 3)
+
+
+@pytest.mark.parametrize("family", ["dmc", "robot"])  # which keep different parts of the state
+def test_each_step_equals_the_raw_task_s_and_a_new_episode_is_fresh(family):
+    task = type("Task", (playground.TASKS["PendulumSwingup"],), {"family": family})(
+        episode_length=4
+    )
+    raw = playground.registry.load("PendulumSwingup", config_overrides={"impl": "jax"})
+    step, raw_step = jax.jit(jax.vmap(task.step)), jax.jit(jax.vmap(raw.step))
+    (first, state), expected = (
+        jax.jit(jax.vmap(task.reset))(KEYS),
+        jax.jit(jax.vmap(raw.reset))(KEYS),
+    )
+    np.testing.assert_allclose(first, expected.obs, atol=1e-6)
+    for now, action in enumerate(np.random.default_rng(0).uniform(-1, 1, (4, 3, 1)), 1):
+        observation, state, reward, terminated, truncated, info = step(KEYS, state, action)
+        expected = raw_step(expected, action)
+        np.testing.assert_allclose(info["final_observation"], expected.obs, atol=1e-5)
+        np.testing.assert_allclose(reward, expected.reward)
+        assert not terminated.any() and truncated.tolist() == [now == 4] * 3
+    assert not state.time.any()
+    assert len(np.unique(np.concatenate([first, observation, expected.obs])[:, 0])) == 9
+
+
+def heavier(model, keys):
+    """A randomiser of the kind that Playground's robots have."""
+    masses = jax.vmap(lambda key: model.body_mass * (1 + jax.random.uniform(key)))(keys)
+    axes = jax.tree.map(lambda _: None, model).tree_replace({"body_mass": 0})
+    return model.tree_replace({"body_mass": masses}), axes
+
+
+@pytest.mark.parametrize("way", [{"body_mass": [1, 2]}, "test_playground:heavier"])
+def test_each_copy_keeps_a_model_of_its_own_which_its_physics_follows(way):
+    task = playground.TASKS["CartpoleSwingup"](randomise=way, episode_length=1)
+    _, state = jax.jit(jax.vmap(task.reset))(KEYS)
+    _, after, *_, info = jax.jit(jax.vmap(task.step))(KEYS, state, np.ones((3, 1)))
+    masses = np.array(state.drawn[0]["body_mass"])
+    np.testing.assert_array_equal(after.drawn[0]["body_mass"], masses)
+    gained = (
+        info["final_observation"][:, 3] - state.task.obs[:, 3]
+    )  # A push speeds a light cart more.
+    assert np.argsort(gained).tolist() == np.argsort(-masses[:, 1]).tolist()
+    assert gained.max() > 1.02 * gained.min()
+
+
+def test_every_deepmind_control_task_keeps_the_protocol():
+    tasks = [each for each in playground.TASKS.values() if each.family == "dmc"]
+    assert len(tasks) == 25
+    for task in (each() for each in tasks):
+        _, state = jax.eval_shape(task.reset, KEYS[0])
+        action = task.action_space.sample()
+        observation, after, reward, *_ = jax.eval_shape(task.step, KEYS[0], state, action)
+        assert (observation.shape, reward.shape) == (task.observation_space.shape, ())
+        assert jax.tree.all(
+            jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), state, after)
+        )
+
+
+def test_seeds_together_are_logged_evaluated_loaded_and_filmed():
+    flags = f"{TASK} {SMALL['ppo']} {kwargs(episode_length=8)} --log-info reward/upright"
+    grid = "--seeds 1 2 --seeds-per-process 2 --total-timesteps 32 --out grid"
+    assert helpers.jitrl(f"run --algorithms ppo --env-ids {flags} {grid}") == 0
+    folder = next(Path("grid").glob("*/ppo/seed_1"))
+    assert read(folder / "config.json")["settings"]["action_repeat"] == 4  # the family's preset
+    assert 0 < metrics(folder)[-1]["eval/reward/upright"] < 0.01  # It still hangs.
+    assert helpers.jitrl(f"evaluate grid {kwargs(episode_length=4)} --capture-video") == 0
+    assert [row["condition"] for row in summary()] == ["", "episode_length=4"]
+    assert list(folder.glob("evaluations/*.mp4"))
+    assert jitrl.load_policy(folder)(np.zeros(5)).shape == (1,)
+
+
+def test_sac_trains():
+    flags = f"--env-id playground/PendulumSwingup {kwargs(episode_length=8)} --eval-episodes 0"
+    assert metrics(train("sac", f"{flags} --total-timesteps 64"))[-1]["train/updates"] == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("playground/cartpoleswingup --env-backend jax", "Nearest: playground/CartpoleSwingup"),
+        (f"{TASK} {kwargs(episode_len=5)}", "Nearest: episode_length"),
+        (f"{TASK} {kwargs(impl='warp')}", "needs a GPU"),
+        (f"{TASK} {kwargs(randomise=True)}", "no randomiser"),
+    ],
+)
+def test_a_mistake_gets_a_sentence(flags, words, capsys):
+    assert run("ppo", f"--env-id {flags}") == 2
+    assert words in capsys.readouterr().err
+
+
+def test_brax_trains_under_the_driver():
+    small = "--num-envs 4 --rollouts 1 --num-minibatches 2 --update-epochs 1 --num-steps 5"
+    small += " --hidden-sizes 8 --total-timesteps 20 --eval-every-steps 20 --eval-episodes 1"
+    task = "--env-ids playground/PendulumSwingup"
+    assert helpers.jitrl(f"run --algorithms brax_ppo {task} {small} --out grid") == 0
+    (path,) = Path("grid").glob("*/*/*/metrics.jsonl")
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [row["step"] for row in rows] == [0, 20] and "loss/policy" in rows[-1]
