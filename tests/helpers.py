@@ -108,6 +108,15 @@ def play(env, actions):
     )
 
 
+def first_evaluation_return(env, policy):
+    """Of the episode that a run with seed 1 is evaluated on first, played in plain Gymnasium."""
+    (observation, _), total, over = env.reset(seed=ppo.derive_seed(1, 0)), 0, False
+    while not over:
+        observation, reward, *ends, _ = env.step(policy(observation))
+        total, over = total + reward, any(ends)
+    return total
+
+
 def random_steps(random, length=40, envs=3):
     """A rollout with both kinds of episode end, each followed by its reset step."""
     terminated, truncated = np.zeros((2, length, envs), bool)

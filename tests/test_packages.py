@@ -7,8 +7,7 @@ import gymnasium
 import jitrl
 import numpy as np
 import pytest
-from helpers import read, run
-from jitrl.algos import ppo
+from helpers import first_evaluation_return, read, run
 
 MANUAL = (Path(__file__).parent.parent / "docs" / "environments.md").read_text()
 
@@ -21,20 +20,12 @@ def train_as_the_manual_says(package):
     return read("run/result.json")["eval_returns"], jitrl.load_policy("run")
 
 
-def play(env, policy):
-    (observation, _), total, over = env.reset(seed=ppo.derive_seed(1, 0)), 0, False
-    while not over:
-        observation, reward, *ends, _ = env.step(policy(observation))
-        total, over = total + reward, any(ends)
-    return total
-
-
 def test_minigrid(capsys):
     returns, policy = train_as_the_manual_says("minigrid")
     from minigrid.wrappers import ImgObsWrapper
 
     env = ImgObsWrapper(gymnasium.make("MiniGrid-Empty-5x5-v0"))
-    assert returns[0] == pytest.approx(play(env, policy)) and returns[0] > 0.9
+    assert returns[0] == pytest.approx(first_evaluation_return(env, policy)) and returns[0] > 0.9
     assert run("ppo", "--env-id minigrid:MiniGrid-Empty-5x5-v0") == 2
     assert "observation['mission']" in capsys.readouterr().err
 
@@ -48,5 +39,7 @@ def test_atari_gives_the_game_s_own_score():
 
 def test_gymnasium_robotics():
     returns, policy = train_as_the_manual_says("gymnasium_robotics")
-    expected = play(gymnasium.make(read("run/config.json")["settings"]["env_id"]), policy)
+    expected = first_evaluation_return(
+        gymnasium.make(read("run/config.json")["settings"]["env_id"]), policy
+    )
     assert returns[0] == pytest.approx(expected, rel=1e-3)

@@ -13,19 +13,20 @@ import helpers
 import jitrl
 import numpy as np
 import pytest
-from helpers import checkpoints, contents, edited, kwargs, read, summary, train
+from helpers import (
+    checkpoints,
+    contents,
+    edited,
+    first_evaluation_return,
+    kwargs,
+    read,
+    summary,
+    train,
+)
 from jitrl.algos import ppo
 from tiny_envs import Counter
 
 SMALL = dict(num_envs=2, num_steps=8, num_minibatches=2, update_epochs=1, hidden_sizes=(8,))
-
-
-def play(env, policy):
-    (observation, _), total, over = env.reset(seed=ppo.derive_seed(1, 0)), 0, False
-    while not over:
-        observation, reward, *ends, _ = env.step(policy(observation))
-        total, over = total + reward, any(ends)
-    return total
 
 
 def test_importing_jitrl_loads_no_library():
@@ -45,7 +46,9 @@ def test_two_runs_in_a_row_on_an_environment_of_this_process_and_the_policy_play
     env = gymnasium.make("Here-v0")
     del gymnasium.registry["Here-v0"]  # The policy needs no simulator.
     policy = jitrl.load_policy(first.folder)
-    assert play(env, policy) == pytest.approx(first.result["eval_returns"][0], rel=1e-4)
+    assert first_evaluation_return(env, policy) == pytest.approx(
+        first.result["eval_returns"][0], rel=1e-4
+    )
     batch = np.random.default_rng(0).normal(size=(2, 3, 3))
     np.testing.assert_allclose(policy(batch)[1, 2], policy(batch[1, 2].tolist()), rtol=1e-5)
     for wrong, words in [(np.zeros(4), r"shape \(3,\)"), ([0, np.nan, 0], "not finite")]:
