@@ -244,11 +244,11 @@ class Unlucky(Episodes):
         self.odds = odds
 
     def randomise(self, key):
-
         return jax.random.bernoulli(key, self.odds)
 
     def begin(self, key, is_cursed):
-        return jnp.zeros(1), jnp.zeros(1)
+        return jnp.zeros(1), (jnp.zeros(1), jnp.zeros((0, 3)))  # MuJoCo too has empty arrays.
 
     def advance(self, key, state, action, is_cursed):
-        return state + 1, state + 1, jnp.where(is_cursed, jnp.nan, action[0]), False
+        time, empty = state[0] + 1, state[1]
+        return time, (time, empty), jnp.where(is_cursed, jnp.nan, action[0]), False

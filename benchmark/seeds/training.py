@@ -40,7 +40,9 @@ class Seeds:
         )
         advance = jax.vmap(self.runs[0].program.advance, (0, 0, 0, 0, 0, None))
         layout = dict(in_specs=(*[each] * 5, shared), out_specs=each, check_vma=False)
-        advance = jax.jit(jax.shard_map(advance, mesh=mesh, **layout), donate_argnums=1)
+        advance = jax.shard_map(advance, mesh=mesh, **layout)
+        # Left to itself, XLA would hand an empty array back in a layout that it then refuses.
+        advance = jax.jit(advance, donate_argnums=1, out_shardings=self.place)
         self.advance = advance.lower(*self.carry, self.padded({}), 0).compile()
         for run in self.runs:
             run.ticked = time.monotonic()
