@@ -693,7 +693,7 @@ def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **
 
 # ==== Presets =====================================================================================
 
-# A preset applies when each word of its name is the run's environment id, envpool family, backend
+# A preset applies when each word of its name is the run's environment id, family, backend
 # or device. Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     # Without these two, a long run's mean action drifts past its bounds in states seldom seen.
@@ -723,13 +723,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=2_100_000,
+        total_timesteps=1_300_000,
         num_envs=64,
         num_steps=64,
+        num_minibatches=16,
         update_epochs=5,
         learning_rate=1e-3,
-        gae_lambda=0.9,
-        initial_log_std=-0.3,
+        gamma=0.993,
+        gae_lambda=0.85,
+        clip_coef=0.3,
+        ent_coef=0.006,
+        initial_log_std=-0.1,
         action_penalty=0.01,
         reward_clip=3.0,
         final_reward_clip=1000.0,
@@ -737,19 +741,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_num_envs=50,
     ),
     "BipedalWalker-v3 jax": dict(
-        total_timesteps=8_000_000,
+        total_timesteps=5_000_000,
         num_envs=128,
         num_steps=32,
-        num_minibatches=4,
+        num_minibatches=8,
         update_epochs=2,
-        ent_coef=0.01,  # A noisy policy learns a gait that holds up on Box2D too.
+        ent_coef=0.015,  # A noisy policy learns a gait that holds up on Box2D too.
+        action_penalty=0.02,
         log_every_steps=50_000,
     ),
     "BipedalWalker-v3 jax gpu": dict(
         total_timesteps=100_000_000,
         num_envs=4096,
         num_steps=16,
-        num_minibatches=8,
         log_every_steps=500_000,
     ),
     "dmc jax gpu": dict(total_timesteps=50_000_000, num_envs=2048, log_every_steps=500_000),
@@ -1608,7 +1612,7 @@ class Progress:  # the host's part of a checkpoint, since Python's integers do n
     eval_return: float | None = None
     env_state: Any = None
 
-    def share_of_budget(self, flags: Flags) -> float:
+    def share_spent(self, flags: Flags) -> float:
         budgets = [(self.step, flags.total_timesteps), (self.seconds, flags.time_budget)]
         shares = [1 if used >= most else used / most for used, most in budgets if most is not None]
         return max(shares, default=0)
@@ -1830,7 +1834,7 @@ class Program:  # the device's side of a run, which runs that differ only in the
         places = jnp.where(over, over.sum() - over.cumsum().reshape(over.shape), 100)  # 0 is newest
         recent = jax.tree.map(lambda old: jnp.roll(old, over.sum()), carry[3])
         recent = {name: recent[name].at[places].set(steps.report[name]) for name in recent}
-        finite = jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(fields)])
+        finite = jnp.isfinite(jnp.hstack([jnp.ravel(a) for a in jax.tree.leaves(fields)])).all()
         seen = steps.observation.reshape(-1, *env.observation_shape)
         seen = seen[:: math.ceil(len(seen) / (16 if env.has_images else 256))]
         summary = for_host(steps), finite, metrics, masked_mean(steps.reward, steps.valid), recent
@@ -1857,9 +1861,9 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
         if paths:
             self.restore(*folder.read_newest(paths))
         folder.claim(resume=bool(flags.resume))
-        if idle := bool(paths) and self.progress.share_of_budget(flags) >= 1:
+        if idle := bool(paths) and self.progress.share_spent(flags) >= 1:
             had = folder.read_flags()  # The record keeps the budgets that the run really had.
-            ended = self.progress.share_of_budget(had) >= 1
+            ended = self.progress.share_spent(had) >= 1
             steps = had.total_timesteps if ended else self.progress.step
             flags = dataclasses.replace(flags, total_timesteps=steps, time_budget=had.time_budget)
         self.flags, config, env = flags, folder.write_config(flags, trains=not idle), self.env
@@ -1898,7 +1902,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
 
     def spent(self) -> float:
         self.progress.seconds = time.monotonic() - self.time_zero
-        return self.progress.share_of_budget(self.flags)
+        return self.progress.share_spent(self.flags)
 
     def passed(self, interval: int, step: int) -> bool:
         return interval > 0 and step % interval < self.program.stride
@@ -1907,7 +1911,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
         flags, shares, now = self.flags, list[float](), time.monotonic()
         for index in range(ahead, ahead + LONGEST_CALL):
             step, wait = self.progress.step + index * self.program.stride, index * self.pace
-            share = Progress(step, now + wait - self.time_zero).share_of_budget(flags)
+            share = Progress(step, now + wait - self.time_zero).share_spent(flags)
             pause = self.passed(flags.eval_every_steps, step) or now + wait >= self.next_save
             pause |= flags.env_backend == "gymnasium" or not self.learning  # A warm-up has no pace.
             pause |= len(shares) * self.pace > 0.25 or wait > 0.6  # seconds, so signals are heard
@@ -1917,20 +1921,20 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
         return shares
 
     def take(self, fields: Record, seen: Array, summaries: Any, count: int) -> None:
-        fetched, flags = jax.device_get(summaries), self.flags
+        fetched, progress, stride = jax.device_get(summaries), self.progress, self.program.stride
         each = [jax.tree.map(operator.itemgetter(index), fetched) for index in range(count)]
-        progress, stride = self.progress, self.program.stride
         for index, (sizes, finite, *_) in enumerate(each):
             when = f"between steps {(step := progress.step + index * stride)} and {step + stride}"
             self.env.check(sizes, when)
-            if name := not finite.all() and [*arrays_by_path(fields)][finite.argmin()]:
-                raise RunError(f"{name} diverged {when}. Try a lower --learning-rate.")
+            if not finite:
+                names = (n for n, a in arrays_by_path(fields).items() if not np.isfinite(a).all())
+                raise RunError(f"{next(names, 'It')} diverged {when}. Try a lower --learning-rate.")
         self.fields, self.seen, self.pace = fields, seen, (time.monotonic() - self.ticked) / count
         for *_, metrics, self.reward, self.recent in each:
             self.ticked, self.busy = self.ticked + self.pace, self.busy + self.pace
             progress.step, progress.seconds = progress.step + stride, self.ticked - self.time_zero
             if metrics.pop("updated", True):
-                self.learning = metrics | {"train/budget_spent": progress.share_of_budget(flags)}
+                self.learning = metrics | {"train/budget_spent": progress.share_spent(self.flags)}
             if self.passed(self.flags.log_every_steps, progress.step):
                 self.log()
         if (spent := self.spent()) >= 1 or self.ticked > self.next_line:
@@ -1938,7 +1942,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
             text = f"step {progress.step:,}  {stride / self.pace:,.0f} steps/s  "
             text += "no episode yet" if score is None else f"return {score:.1f}"
             then = Progress(progress.step + stride, progress.seconds + self.pace)
-            left = self.pace * (1 - spent) / (then.share_of_budget(self.flags) - spent or 1)
+            left = self.pace * (1 - spent) / (then.share_spent(self.flags) - spent or 1)
             text += f"  {tqdm.format_interval(left)} left"
             self.next_line, self.bar.n = self.ticked + (10 if self.bar.disable else 0.2), spent
             say(f"{spent:4.0%}  {text}") if self.bar.disable else self.bar.set_description_str(text)

@@ -393,7 +393,7 @@ class Learner(NamedTuple):
     critic_optimiser: optax.OptState
     temperature_optimiser: optax.OptState
     updates_owed: Array  # what the last burst left over, so that any ratio holds on average
-    replay: Any  # a Replay
+    replay: Replay
     key: Array
     has_policy: Array | bool = False  # until it has, the warm-up acts at random
     noise: Noise | None = None
@@ -656,29 +656,39 @@ def iterate(
     earned = is_warm(settings, learner.replay) * settings.updates_per_step
     learner, state, steps = collect(settings, env, learner._replace(key=key), state, action_key)
     owed = learner.updates_owed + earned * steps.reward.size
-    # In a loop of fixed length a GPU never waits for the host, so a burst is whole or is left out.
     rounds = math.ceil(settings.updates_per_step * steps.reward.size / settings.policy_frequency)
-    is_due, replay = owed >= rounds * settings.policy_frequency, learner.replay
-
-    @jax.jit
-    def one_round(learner: Any, _: None = None) -> tuple[Learner, Metrics]:
-        learner, metrics = update(settings, env, learner._replace(replay=replay), spent)
-        return learner._replace(replay=None), metrics  # It only reads the buffer.
-
-    def burst(learner: Learner) -> tuple[Learner, Metrics]:
-        learner, metrics = jax.lax.scan(one_round, learner, length=rounds)
-        return learner, jax.tree.map(lambda values: values[-1], metrics)
-
-    learner = learner._replace(replay=None)
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(one_round, learner, None)[1])
-    learner, metrics = jax.lax.cond(is_due, burst, lambda learner: (learner, nothing), learner)
-    owed -= is_due * rounds * settings.policy_frequency
+    is_due = owed >= rounds * settings.policy_frequency  # A burst is whole, or is left out.
+    learner, metrics = repeat_if(
+        is_due, rounds, partial(update, settings, env, spent=spent), learner
+    )
+    learner = learner._replace(updates_owed=owed - is_due * rounds * settings.policy_frequency)
     metrics["train/updates"] = optax.tree.get(learner.critic_optimiser, "count")
-    learner = learner._replace(replay=replay, updates_owed=owed)
     return learner, state, steps, metrics | {"updated": is_due}
 
 
 # ---- Not part of the paper -----------------------------------------------------------------------
+def repeat_if(is_due: Array, times: int, step: Callable, learner: Any) -> tuple[Learner, Metrics]:
+    """Apply `step` so many times, or never, and return its last metrics.
+
+    A loop of fixed length spares a GPU from asking the host whether to go on. The replay buffer,
+    which `step` only reads, stays outside the loop and the condition, where it could be copied.
+    """
+    replay, learner = learner.replay, learner._replace(replay=None)
+
+    @jax.jit
+    def once(learner: Any, _: None) -> tuple[Learner, Metrics]:
+        learner, metrics = step(learner._replace(replay=replay))
+        return learner._replace(replay=None), metrics
+
+    def repeat(learner: Learner) -> tuple[Learner, Metrics]:
+        learner, metrics = jax.lax.scan(once, learner, length=times)
+        return learner, jax.tree.map(lambda values: values[-1], metrics)
+
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(once, learner, None)[1])
+    learner, metrics = jax.lax.cond(is_due, repeat, lambda learner: (learner, nothing), learner)
+    return learner._replace(replay=replay), metrics
+
+
 def free_memory() -> int:
     """Bytes that are free on the GPU, or else on the machine or in its container."""
     if stats := jax.devices()[0].memory_stats():
@@ -702,12 +712,13 @@ def require_memory(settings: Settings, env: Spaces) -> None:
 
 # ==== Presets =====================================================================================
 
-# A preset applies when each word of its name is the run's environment id, envpool family, backend
+# A preset applies when each word of its name is the run's environment id, family, backend
 # or device. Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     "classic_control": dict(total_timesteps=60_000),
     "mujoco": dict(buffer_size=500_000),  # With a million rows, Humanoid would take over 2 GB.
-    "gym": dict(noise_hold=1, alpha=0.1),  # Held noise teaches a cheetah to run on its back.
+    # Held noise teaches a cheetah to run on its back, and a short horizon a hopper to dive.
+    "gym": dict(noise_hold=1, alpha=0.1, n_step=2, gamma=0.993),
     "dmc": dict(total_timesteps=250_000, action_repeat=2, num_critics=1, gamma=0.98),
     "BipedalWalker-v3": dict(
         total_timesteps=650_000,
@@ -1584,7 +1595,7 @@ class Progress:  # the host's part of a checkpoint, since Python's integers do n
     eval_return: float | None = None
     env_state: Any = None
 
-    def share_of_budget(self, flags: Flags) -> float:
+    def share_spent(self, flags: Flags) -> float:
         budgets = [(self.step, flags.total_timesteps), (self.seconds, flags.time_budget)]
         shares = [1 if used >= most else used / most for used, most in budgets if most is not None]
         return max(shares, default=0)
@@ -1806,7 +1817,7 @@ class Program:  # the device's side of a run, which runs that differ only in the
         places = jnp.where(over, over.sum() - over.cumsum().reshape(over.shape), 100)  # 0 is newest
         recent = jax.tree.map(lambda old: jnp.roll(old, over.sum()), carry[3])
         recent = {name: recent[name].at[places].set(steps.report[name]) for name in recent}
-        finite = jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(fields)])
+        finite = jnp.isfinite(jnp.hstack([jnp.ravel(a) for a in jax.tree.leaves(fields)])).all()
         seen = steps.observation.reshape(-1, *env.observation_shape)
         seen = seen[:: math.ceil(len(seen) / (16 if env.has_images else 256))]
         summary = for_host(steps), finite, metrics, masked_mean(steps.reward, steps.valid), recent
@@ -1833,9 +1844,9 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
         if paths:
             self.restore(*folder.read_newest(paths))
         folder.claim(resume=bool(flags.resume))
-        if idle := bool(paths) and self.progress.share_of_budget(flags) >= 1:
+        if idle := bool(paths) and self.progress.share_spent(flags) >= 1:
             had = folder.read_flags()  # The record keeps the budgets that the run really had.
-            ended = self.progress.share_of_budget(had) >= 1
+            ended = self.progress.share_spent(had) >= 1
             steps = had.total_timesteps if ended else self.progress.step
             flags = dataclasses.replace(flags, total_timesteps=steps, time_budget=had.time_budget)
         self.flags, config, env = flags, folder.write_config(flags, trains=not idle), self.env
@@ -1874,7 +1885,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
 
     def spent(self) -> float:
         self.progress.seconds = time.monotonic() - self.time_zero
-        return self.progress.share_of_budget(self.flags)
+        return self.progress.share_spent(self.flags)
 
     def passed(self, interval: int, step: int) -> bool:
         return interval > 0 and step % interval < self.program.stride
@@ -1883,7 +1894,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
         flags, shares, now = self.flags, list[float](), time.monotonic()
         for index in range(ahead, ahead + LONGEST_CALL):
             step, wait = self.progress.step + index * self.program.stride, index * self.pace
-            share = Progress(step, now + wait - self.time_zero).share_of_budget(flags)
+            share = Progress(step, now + wait - self.time_zero).share_spent(flags)
             pause = self.passed(flags.eval_every_steps, step) or now + wait >= self.next_save
             pause |= flags.env_backend == "gymnasium" or not self.learning  # A warm-up has no pace.
             pause |= len(shares) * self.pace > 0.25 or wait > 0.6  # seconds, so signals are heard
@@ -1893,20 +1904,20 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
         return shares
 
     def take(self, fields: Record, seen: Array, summaries: Any, count: int) -> None:
-        fetched, flags = jax.device_get(summaries), self.flags
+        fetched, progress, stride = jax.device_get(summaries), self.progress, self.program.stride
         each = [jax.tree.map(operator.itemgetter(index), fetched) for index in range(count)]
-        progress, stride = self.progress, self.program.stride
         for index, (sizes, finite, *_) in enumerate(each):
             when = f"between steps {(step := progress.step + index * stride)} and {step + stride}"
             self.env.check(sizes, when)
-            if name := not finite.all() and [*arrays_by_path(fields)][finite.argmin()]:
-                raise RunError(f"{name} diverged {when}. Try a lower --learning-rate.")
+            if not finite:
+                names = (n for n, a in arrays_by_path(fields).items() if not np.isfinite(a).all())
+                raise RunError(f"{next(names, 'It')} diverged {when}. Try a lower --learning-rate.")
         self.fields, self.seen, self.pace = fields, seen, (time.monotonic() - self.ticked) / count
         for *_, metrics, self.reward, self.recent in each:
             self.ticked, self.busy = self.ticked + self.pace, self.busy + self.pace
             progress.step, progress.seconds = progress.step + stride, self.ticked - self.time_zero
             if metrics.pop("updated", True):
-                self.learning = metrics | {"train/budget_spent": progress.share_of_budget(flags)}
+                self.learning = metrics | {"train/budget_spent": progress.share_spent(self.flags)}
             if self.passed(self.flags.log_every_steps, progress.step):
                 self.log()
         if (spent := self.spent()) >= 1 or self.ticked > self.next_line:
@@ -1914,7 +1925,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
             text = f"step {progress.step:,}  {stride / self.pace:,.0f} steps/s  "
             text += "no episode yet" if score is None else f"return {score:.1f}"
             then = Progress(progress.step + stride, progress.seconds + self.pace)
-            left = self.pace * (1 - spent) / (then.share_of_budget(self.flags) - spent or 1)
+            left = self.pace * (1 - spent) / (then.share_spent(self.flags) - spent or 1)
             text += f"  {tqdm.format_interval(left)} left"
             self.next_line, self.bar.n = self.ticked + (10 if self.bar.disable else 0.2), spent
             say(f"{spent:4.0%}  {text}") if self.bar.disable else self.bar.set_description_str(text)

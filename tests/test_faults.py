@@ -182,4 +182,4 @@ def test_an_environment_that_raised_is_still_closed(monkeypatch):
 def test_a_time_budget_ends_the_run_and_drives_the_schedule():
     flags = ppo.Flags(total_timesteps=1000, time_budget=100.0)
     for step, seconds, share in [(100, 50, 0.5), (900, 50, 0.9), (0, 101, 1)]:
-        assert ppo.Progress(step, seconds).share_of_budget(flags) == pytest.approx(share)
+        assert ppo.Progress(step, seconds).share_spent(flags) == pytest.approx(share)
