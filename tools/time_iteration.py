@@ -38,7 +38,8 @@ def bare_timer(module: ModuleType, arguments: list[str]) -> Callable[[], float]:
             taken += steps.valid.size
         return taken / (time.monotonic() - started)
 
-    rate()  # It compiles, and gets past any warm-up.
+    for _ in range(3):  # It compiles, again once weak types have settled, and passes any warm-up.
+        rate()
     return rate
 
 
