@@ -18,7 +18,7 @@ import jax
 from jitrl.policy.stored import load_file
 from jitrl.run_folder import read_metrics
 
-SECONDS, TURNS = 4, 5
+SECONDS, TURNS = 4, 9
 
 
 def bare_timer(module: ModuleType, arguments: list[str]) -> Callable[[], float]:
@@ -44,12 +44,12 @@ def bare_timer(module: ModuleType, arguments: list[str]) -> Callable[[], float]:
 
 
 def run_rate(module: ModuleType, arguments: list[str], steps: int) -> float:
-    """Over the second half of a run, with a checkpoint in every two seconds."""
+    """Over the middle half of a run, with a checkpoint in every two seconds."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         own = f"--total-timesteps {steps} --checkpoint-every-seconds 2 --eval-episodes 0"
         module.main([*arguments, *own.split(), "--run-dir", folder])
         rows = read_metrics(Path(folder))
-    first, last = rows[len(rows) // 2], rows[-1]
+    first, last = rows[len(rows) // 4], rows[3 * len(rows) // 4]
     return (last["step"] - first["step"]) / (last["time"] - first["time"])
 
 
