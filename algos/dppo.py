@@ -741,13 +741,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_num_envs=50,
     ),
     "BipedalWalker-v3 jax": dict(
-        total_timesteps=5_000_000,
+        total_timesteps=3_000_000,
         num_envs=128,
         num_steps=32,
         num_minibatches=8,
         update_epochs=2,
-        ent_coef=0.015,  # A noisy policy learns a gait that holds up on Box2D too.
-        action_penalty=0.02,
+        hidden_sizes=(32, 32),
+        learning_rate=6e-3,
+        gamma=0.98,
+        gae_lambda=0.75,
+        clip_coef=0.24,
+        ent_coef=0.023,  # With less noise it may stand still, or learn a gait that fails on Box2D.
+        action_penalty=0.03,
+        reward_clip=1.7,
         log_every_steps=50_000,
     ),
     "BipedalWalker-v3 jax gpu": dict(
