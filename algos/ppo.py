@@ -566,7 +566,7 @@ def update(
 def iterate(
     settings: Settings, env: Simulator, learner: Learner, state: EnvState, spent: Array
 ) -> tuple[Learner, EnvState, TimeStep, Metrics]:
-    """One iteration, compiled as a whole. `spent` is the share of the budget used so far."""
+    """One iteration, compiled as a whole. `spent` goes from 0 to 1 over the training."""
     key, action_key, shuffle_key = jax.random.split(learner.key, 3)
     previous = state.last
     state, (actions, steps) = collect(settings, env, learner.agent, state, action_key)
@@ -693,7 +693,7 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #                missing from a checkpoint. A field named `replay` is updated in place, and has one
 #                file that each save replaces.
 #   iterate(settings, env: Simulator, learner, state, spent) -> learner, state, steps, metrics
-#                `spent` is the budget's share used so far. `steps` is a TimeStep of (time, envs)
+#                `spent` goes from 0 to 1 over the training. `steps` is a TimeStep of (time, envs)
 #                with every step taken, as it came. `metrics` has single numbers by name: one that
 #                is not finite is left out, and all are while an optional "updated" is false.
 #   act(settings, env: Spaces, agent, observations, key=None) -> actions, (batch, action_size):
@@ -1520,10 +1520,9 @@ class Progress:  # the host's part of a checkpoint, since Python's integers do n
     eval_return: float | None = None
     env_state: Any = None
 
-    def share_spent(self, flags: Flags) -> float:
-        budgets = [(self.step, flags.total_timesteps), (self.seconds, flags.time_budget)]
-        shares = [1 if used >= most else used / most for used, most in budgets if most is not None]
-        return max(shares, default=0)
+    def share_spent(self, flags: Flags, start: float = 0.0) -> float:  # of the time after `start`
+        spans: Any = (self.step, 0, flags.total_timesteps), (self.seconds, start, flags.time_budget)
+        return max([0] + [np.interp(now, span, (0, 1)) for now, *span in spans if None not in span])
 
 
 def arrays_by_path(parts: Record) -> Record:
@@ -1782,9 +1781,9 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
             path.rename(path.with_suffix(".damaged"))
         where = f"{flags.num_envs} {flags.env_backend} environments and {config['device']}"
         say(f"{ALGORITHM} on {flags.env_id}, with {where}: {env}. Writing to {folder.name}")
-        self.time_zero, self.counted = launch - self.progress.seconds, set[str]()
+        self.launch, self.time_zero, self.counted = launch, launch - self.progress.seconds, set()
         self.saved_step = self.logged_step = self.progress.step
-        self.pace = self.busy = self.ticked = self.next_line = 0.0  # all in seconds
+        self.pace = self.busy = self.ticked = self.next_line = self.start = 0.0  # all in seconds
         self.seen: Any = np.random.default_rng(0).standard_normal((16, *env.observation_shape), "f")
         self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
         self.logger, self.writer = Logger(folder.path, self.progress.step), ThreadPoolExecutor(1)
@@ -1819,7 +1818,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
         flags, shares, now = self.flags, list[float](), time.monotonic()
         for index in range(ahead, ahead + LONGEST_CALL):
             step, wait = self.progress.step + index * self.program.stride, index * self.pace
-            share = Progress(step, now + wait - self.time_zero).share_spent(flags)
+            share = Progress(step, now + wait - self.time_zero).share_spent(flags, self.start)
             pause = self.passed(flags.eval_every_steps, step) or now + wait >= self.next_save
             pause |= flags.env_backend == "gymnasium" or not self.learning  # A warm-up has no pace.
             pause |= len(shares) * self.pace > 0.25 or wait > 0.6  # seconds, so signals are heard
@@ -1920,6 +1919,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
         compiled = advance.lower(*carry, np.zeros(LONGEST_CALL, "float32"), 0).compile()
         self.ticked = time.monotonic()
         self.progress.compile_seconds += self.ticked - started
+        self.start = self.ticked - self.launch  # Schedules begin now, however long that took.
         while (shares := self.plan(ahead=pending[-1] if pending else 0)) or pending:
             earlier, pending, padded = pending, None, np.resize(shares, LONGEST_CALL).astype("f")
             if shares:

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -183,3 +184,12 @@ def test_a_time_budget_ends_the_run_and_drives_the_schedule():
     flags = ppo.Flags(total_timesteps=1000, time_budget=100.0)
     for step, seconds, share in [(100, 50, 0.5), (900, 50, 0.9), (0, 101, 1)]:
         assert ppo.Progress(step, seconds).share_spent(flags) == pytest.approx(share)
+    for seconds, start, share in [(60, 60, 0), (70, 60, 0.25), (100, 60, 1), (130, 130, 1)]:
+        assert ppo.Progress(0, seconds).share_spent(flags, start) == pytest.approx(share)
+
+
+def test_a_slow_start_takes_nothing_off_the_beginning_of_a_schedule():
+    flags = f"{SMALL['ppo']} --env-id Pendulum-v1 --run-dir run --learning-rate 0.01"
+    flags += " --time-budget 2000h --total-timesteps 16"
+    assert ppo.main(flags.split(), launch_time=time.monotonic() - 1000 * 3600) == 0
+    assert metrics("run")[0]["train/learning_rate"] == pytest.approx(0.01, rel=1e-3)

@@ -24,7 +24,7 @@ class Training(BaseCallback):
         self.signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: self.signals.append(number))
-        self.eval_seconds, self.evaluated_step = 0.0, 0
+        self.eval_seconds, self.evaluated_step, self.start = 0.0, 0, 0.0
         self.logged_step, self.logged_at = 0, time.monotonic()
         self.rows = (folder / "metrics.jsonl").open("w", buffering=1)
 
@@ -35,7 +35,7 @@ class Training(BaseCallback):
             self.normaliser = VecNormalize(self.env, True, *switches, gamma=flags.gamma)
         rate: Any = flags.learning_rate
         if flags.anneal_lr:
-            rate = lambda _: flags.learning_rate * (1 - self.spent())  # noqa: E731
+            rate = lambda _: flags.learning_rate * (1 - self.spent(self.start))  # noqa: E731
         env, arguments = self.normaliser or self.env, flags.model_arguments()
         self.model = pkgutil.resolve_name(model)("MlpPolicy", env, learning_rate=rate, **arguments)
 
@@ -48,9 +48,15 @@ class Training(BaseCallback):
     def seconds(self) -> float:
         return time.monotonic() - self.launch_time
 
-    def spent(self) -> float:
-        budgets = [(self.num_timesteps, self.flags.steps), (self.seconds(), self.flags.seconds)]
-        return min(max((used / limit for used, limit in budgets if limit), default=1), 1)
+    def spent(self, start: float = 0.0) -> float:
+        """The share of the steps, or of the time after `start`, whichever is further spent."""
+        flags = self.flags
+        spans = [(self.num_timesteps, 0, flags.steps), (self.seconds(), start, flags.seconds)]
+        shares = [np.interp(now, (first, last), (0, 1)) for now, first, last in spans if last]
+        return float(max(shares, default=1))
+
+    def _on_training_start(self) -> None:
+        self.start = self.seconds()
 
     def _on_step(self) -> bool:
         return self.spent() < 1 and not self.signals

@@ -47,6 +47,7 @@ class Seeds:
         for run in self.runs:
             run.ticked = time.monotonic()
             run.progress.compile_seconds += run.ticked - started
+            run.start = run.ticked - run.launch
 
     def padded(self, plans: dict[int, list[float]]) -> Any:
         shares = self.module.np.ones((self.size, self.module.LONGEST_CALL), "float32")
