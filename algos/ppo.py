@@ -1760,7 +1760,7 @@ class Program:  # the device's side of a run, which runs that differ only in the
 
 class Training:  # the host's side of a run: it plans calls, checks them, logs, evaluates and saves
     def __init__(self, program: Program, flags: Flags, folder: RunFolder, launch: float) -> None:
-        self.program, self.env, self.folder = program, program.env, folder
+        self.program, self.env, self.folder, self.launch = program, program.env, folder, launch
         self.progress, agent, paths = Progress(), None, folder.checkpoints() if flags.resume else []
         if flags.init_from and not paths:
             agent, _ = load_agent(Path(flags.init_from), flags, self.env)
@@ -1781,7 +1781,7 @@ class Training:  # the host's side of a run: it plans calls, checks them, logs, 
             path.rename(path.with_suffix(".damaged"))
         where = f"{flags.num_envs} {flags.env_backend} environments and {config['device']}"
         say(f"{ALGORITHM} on {flags.env_id}, with {where}: {env}. Writing to {folder.name}")
-        self.launch, self.time_zero, self.counted = launch, launch - self.progress.seconds, set()
+        self.time_zero, self.counted = launch - self.progress.seconds, set[str]()
         self.saved_step = self.logged_step = self.progress.step
         self.pace = self.busy = self.ticked = self.next_line = self.start = 0.0  # all in seconds
         self.seen: Any = np.random.default_rng(0).standard_normal((16, *env.observation_shape), "f")
