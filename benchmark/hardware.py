@@ -38,7 +38,8 @@ def describe_processor() -> str:
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
                 name = line.partition(":")[2].strip()
-    return f"{len(usable_cores())} cores of {name}"
+    count = len(usable_cores())
+    return f"{count} {'core' if count == 1 else 'cores'} of {name}"
 
 
 @dataclasses.dataclass(frozen=True)

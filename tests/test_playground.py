@@ -1,5 +1,6 @@
 """MuJoCo Playground against its raw tasks. No robot is loaded: those download their models."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -111,3 +112,6 @@ def test_brax_trains_under_the_driver():
     (path,) = Path("grid").glob("*/*/*/metrics.jsonl")
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     assert [row["step"] for row in rows] == [0, 20] and "loss/policy" in rows[-1]
+    assert helpers.jitrl("report grid") == 0
+    (summary,) = csv.DictReader(Path("grid/report/summary.csv").read_text().splitlines())
+    assert float(summary["final_return_iqm"]) == pytest.approx(rows[-1]["eval/return"], abs=0.1)

@@ -1,5 +1,6 @@
 """The arithmetic and the files of `jitrl throughput`. No test here depends on a speed."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -45,7 +46,7 @@ def test_a_measurement_is_written_as_json_a_table_and_a_plot(source):
     (row,) = read("out/throughput.json")["rows"]
     assert row["ratio"] == row["training_steps_per_second"] / row["simulator_steps_per_second"]
     assert row["compile_seconds"] > 0 and row["peak_memory_bytes"] > 1e8
-    assert " cores of " in Path("out/throughput.md").read_text()
+    assert re.search(r"\d cores? of ", Path("out/throughput.md").read_text())
     assert Path("out/throughput.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -32,9 +32,7 @@ def replicate(tree: Any, devices: Sequence[Any]) -> Any:
 
 
 def train(flags: BraxFlags, record: Record) -> int:
-    if not hasattr(
-        jax, "device_put_replicated"
-    ):  # JAX has dropped it, and Brax 0.14 still calls it.
+    if not hasattr(jax, "device_put_replicated"):  # JAX dropped it, and Brax 0.14 still calls it.
         jax.device_put_replicated = replicate  # type: ignore[assignment]
     task = flags.env_id.removeprefix("playground/")
     env = registry.load(task, config_overrides={"impl": "jax"} | json.loads(flags.env_kwargs))

@@ -66,6 +66,8 @@ def published_rows(groups: list[Group], summaries: Rows) -> Rows:
     """A row for each of our results and each published score on its task."""
     rows = []
     for group, summary in zip(groups, summaries, strict=True):
+        if not (scores := comparable_scores(group)):
+            continue
         final = summary["final_return_iqm"]
         ours = {
             "env_id": group.env_id,
@@ -73,6 +75,6 @@ def published_rows(groups: list[Group], summaries: Rows) -> Rows:
             "final_return": None if final is None else round(final, 1),
             "simulator_steps": simulator_steps(group),
         }
-        for each in comparable_scores(group):
+        for each in scores:
             rows.append(ours | {f"published_{key}": value for key, value in each._asdict().items()})
     return rows
