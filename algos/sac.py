@@ -11,6 +11,8 @@ Haarnoja et al., 2018 (arXiv 1812.05905), whose equation numbers are used below.
     python sac.py --env-id CartpoleSwingup-v1 --time-budget 1m
     python sac.py --env-id WalkerWalk-v1 --time-budget 10m --run-dir runs/walker
     python sac.py --watch runs/walker --capture-video
+
+The algorithm ends at the banner "The contract". You may stop there: the rest is generated.
 """
 
 from __future__ import annotations
@@ -26,14 +28,13 @@ if __name__ == "__main__":  # Some imports would swallow a Ctrl-C.
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
 
 import dataclasses
-import json
 import math
 import operator
 import resource
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import flax.linen as nn
 import jax
@@ -41,7 +42,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import psutil
-import tyro
 from jax import Array
 
 ALGORITHM = "sac"
@@ -89,10 +89,7 @@ class Settings:
         return ["hidden_sizes", "normalise_observations", "normalise_returns", "num_critics"]
 
 
-# ==== Vocabulary: what an algorithm is handed. It is the same text in every algorithm file ========
-
-Metrics = dict[str, Any]  # numbers to log, by name
-Weights = Any  # a pytree of a network's arrays
+# ==== Vocabulary: what an algorithm is handed. It is generated, like the runtime ==================
 
 
 class TimeStep(NamedTuple):
@@ -121,21 +118,17 @@ class EnvState(NamedTuple):
 
 
 class Spaces(Protocol):
-    """Observations are float32 vectors, or uint8 images as (height, width, channels). An action
-    is a vector: of indices if there are choices, or else of numbers whose bounds are -1 and 1."""
-
-    observation_shape: tuple[int, ...]
+    observation_shape: tuple[int, ...]  # of a float32 vector, or (height, width, channels) of uint8
     has_images: bool
-    actor_inputs: Any  # an index into a vector: the parts that the actor may see
-    action_size: int
+    actor_inputs: np.ndarray | slice  # the parts of a vector that the actor may see
+    action_size: int  # An action is a vector of indices, or of numbers whose bounds are -1 and 1.
     action_choices: np.ndarray | None  # how many, for each index
     bounded: np.ndarray  # which of the numbers have bounds
     action_space: Any  # the environment's own
 
 
 class Simulator(Spaces, Protocol):
-    def step(self, state: EnvState, action: Array) -> EnvState:
-        """Advance every environment, inside compiled code. action: (envs, action_size)."""
+    def step(self, state: EnvState, action: Array) -> EnvState: ...  # action: (envs, action_size)
 
 
 def masked_mean(values: Array, mask: Array) -> Array:
@@ -148,96 +141,41 @@ def select(mask: Array, chosen: Any, otherwise: Any) -> Any:
 
 
 class Moments(NamedTuple):
-    """Mean and variance of a stream, merged as in Chan et al., 1979, which is safe in float32."""
+    """The running mean and variance of a stream."""
 
     mean: Array
     variance: Array
     samples: Array
+    rounded_off: Any = None  # what float32 has lost of each of those three
+    resolution: Any = None  # a deviation below this share of the mean is only rounding
 
     @staticmethod
     def empty(shape: tuple[int, ...]) -> Moments:
-        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
+        return Moments(**empty_moments(shape))
 
     @property
     def deviation(self) -> Array:
         return jnp.sqrt(self.variance + 1e-36)  # Any higher floor would hide a small unit.
 
     def standardise(self, values: Array) -> Array:
-        return jnp.clip((values - self.mean) / self.deviation, -10, 10)
+        return jnp.clip((values - self.mean) / steady_deviation(self), -10, 10)
 
     def update(self, values: Array, valid: Array) -> Moments:
-        """values: (*valid.shape, *mean.shape)."""
-        weights = valid / jnp.maximum(valid.sum(), 1)
-        average = partial(jnp.tensordot, weights, axes=valid.ndim, precision="highest")
-        first = values[(0,) * valid.ndim]  # Measured from this, a constant has no rounding error.
-        mean = first + average(values - first)
-        variance = average((values - mean) ** 2)
-        samples = self.samples + valid.sum()
-        share, shift = valid.sum() / jnp.maximum(samples, 1), mean - self.mean
-        variance = (1 - share) * self.variance + share * (variance + (1 - share) * shift**2)
-        return Moments(self.mean + share * shift, variance, samples)
+        return merge_batch(self, values, valid)  # values: (*valid.shape, *mean.shape)
 
 
-class UsageError(Exception):
-    """A mistake in the call, shown as one sentence: exit status 2."""
+Metrics = dict[str, Any]  # numbers to log, by name
+Weights = Any  # a pytree of a network's arrays
 
-
-class RunError(Exception):
-    """A run that cannot go on: exit status 1."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
-
-
-def require_at_most(settings: Any, **limits: float) -> None:
-    for name, limit in limits.items():
-        values, flag = np.ravel(getattr(settings, name)), f"--{name.replace('_', '-')}"
-        require(len(values) <= 16, f"{flag} takes at most 16 values.")
-        require((values <= limit).all(), f"{flag} is at most {limit:,}.")
-
-
-def flag_type(name: str, parse: Callable, meaning: str, accept: Callable = math.isfinite) -> Any:
-    """A kind of setting: how its flag is read, and what is said when the value does not fit."""
-
-    def read(words: list[str]) -> Any:
-        with suppress(ValueError, OverflowError, RecursionError):
-            if accept(value := parse(words[0])):
-                return value
-        raise ValueError(f"expected {meaning}, not {words[0]!r:.200}")
-
-    return tyro.constructors.PrimitiveConstructorSpec(
-        1, name, read, lambda value: isinstance(value, int | float | dict), lambda x: [str(x)]
-    )
-
-
-def parse_whole(text: str) -> int:
-    return int(float(text)) if float(text).is_integer() and not text.isdigit() else int(text)
-
-
-def parse_seconds(text: str) -> float:
-    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
-    return float(text[:-1]) * unit if unit else float(text)
-
-
-def is_positive(number: float) -> bool:
-    return 0 < number < math.inf
-
-
-def is_object(value: object) -> bool:  # with no NaN, and nested at most 32 deep
-    text = json.dumps(value, allow_nan=False, indent="\t")
-    return isinstance(value, dict) and 33 * "\t" not in text
-
-
-Whole = Annotated[int, flag_type("N", parse_whole, "a whole number from 0", lambda n: n >= 0)]
-Count = Annotated[int, flag_type("N", parse_whole, "a whole number from 1", is_positive)]
-Number = Annotated[float, flag_type("X", float, "a finite number")]
-Positive = Annotated[float, flag_type("X", float, "a number above 0", is_positive)]
-NonNegative = Annotated[float, flag_type("X", float, "0 or more", lambda x: 0 <= x < math.inf)]
-Fraction = Annotated[float, flag_type("X", float, "a number from 0 to 1", lambda x: 0 <= x <= 1)]
-Seconds = Annotated[float, flag_type("TIME", parse_seconds, "a time like 90s or 2h", is_positive)]
-Json = Annotated[dict, flag_type("JSON", json.loads, 'JSON like {"a": 1}, 32 deep', is_object)]
+# Types for settings. A flag that is not what its type says is refused.
+Whole = Annotated[int, "a whole number from 0"]
+Count = Annotated[int, "a whole number from 1"]
+Number = Annotated[float, "a finite number"]
+Positive = Annotated[float, "a number above 0"]
+NonNegative = Annotated[float, "0 or more"]
+Fraction = Annotated[float, "a number from 0 to 1"]
+Seconds = Annotated[float, "a time like 90s or 1h30m"]
+Json = Annotated[dict, 'JSON like {"a": 1}, at most 32 deep']
 
 
 # ==== Algorithm ===================================================================================
@@ -747,11 +685,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_decay=0.0)
 
 # /// script
-# requires-python = ">=3.11,<3.13"
+# requires-python = ">=3.11"
 # dependencies = [
 #     "envpool>=1.2.5", "flax>=0.12.8", "gymnasium>=1.3", "imageio[ffmpeg]", "jax>=0.10.2",
-#     "numpy>=2", "optax>=0.2.9", "psutil", "pygame-ce", "tensorboardX", "tqdm", "tyro>=1.0",
-#     "wandb>=0.32",
+#     "numpy>=2", "optax>=0.2.9", "psutil", "pygame-ce", "tensorboardX", "tqdm", "wandb>=0.32",
 # ]
 # ///
 
@@ -774,820 +711,2662 @@ LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_deca
 #   act(settings, env: Spaces, agent, observations, key=None) -> actions, (batch, action_size):
 #                from env.actor_inputs alone. They are deterministic unless a key is given.
 # All four functions are compiled, so they are pure, and iterate keeps the learner's shapes.
+# To refuse a setting or a task, they and check() call require(condition, sentence).
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
+# `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
+# Checksums: 47aede5c47af 563b75c98696 8cd28b1610cf
 # ==================================================================================================
 
+NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
+
+import argparse
+import ast
+import collections.abc
+import contextlib
+import copy
 import ctypes
+import dataclasses
+import decimal
 import difflib
 import fcntl
 import functools
 import hashlib
+import importlib.machinery
 import importlib.metadata
+import importlib.util
 import inspect
+import json
+import math
+import multiprocessing
 import multiprocessing.resource_tracker
+import netrc
 import operator
+import os
 import pkgutil
-import random
+import platform
+import queue
+import random as python_random
 import re
 import resource
+import shlex
+import signal
+import struct
 import sys
 import threading
+import time
 import traceback
+import types
+import typing
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from copy import deepcopy
-from queue import SimpleQueue
-from typing import cast
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import (
+    Annotated,
+    Any,
+    BinaryIO,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    TextIO,
+)
 
 import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
 import psutil
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from jax import Array
 from jax.experimental import io_callback
-from tensorboardX.event_file_writer import EventsWriter
+from jax.experimental.buffer_callback import buffer_callback
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
 from tqdm import tqdm
+
+# ---- errors.py -----------------------------------------------------------------------------------
+# What ends a command with a sentence, and with which exit status.
+
+
+class UsageError(Exception):
+    """A mistake in the call, shown as one sentence: exit status 2."""
+
+
+class RunError(Exception):
+    """Work that cannot go on: exit status 1."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require_at_most(settings: object, **limits: float) -> None:
+    """Refuse a setting that is above its limit, or that has a value above it among several."""
+    for name, limit in limits.items():
+        value = getattr(settings, name)
+        values = value if isinstance(value, tuple | list) else [value]
+        require(len(values) <= 16, f"{as_flag(name)} takes at most 16 values.")
+        require(max(values, default=0) <= limit, f"{as_flag(name)} is at most {limit:,}.")
+
+
+def nearest_names(name: str, known: Iterable[str]) -> str:
+    """The three that are most like a misspelt one, whatever its case."""
+    spellings = {each.lower(): each for each in known}
+    matches = difflib.get_close_matches(name.lower(), spellings, n=3, cutoff=0)
+    return ", ".join(spellings[match] for match in matches)
+
+
+# ---- streams.py ----------------------------------------------------------------------------------
+# The arithmetic of running statistics and totals, which must stay right in float32.
+
+RESOLUTION = 2e-6  # of a value's size: 17 to 34 times the gap between two float32s
+SMALL_SHARE = 1e-3  # of a stream, below which rounding could swallow what a batch changes
+STATISTICS = ("mean", "variance", "samples")
+
+
+def add_with_remainder(total: Array, remainder: Array, amount: Array) -> tuple[Array, Array]:
+    """The new total, and what has been rounded off it so far (Kahan, 1965)."""
+    owed = amount + remainder
+    new_total = total + owed
+    return new_total, owed - (new_total - total)
+
+
+def empty_moments(shape: tuple[int, ...]) -> dict[str, Any]:
+    """The fields of `Moments` before the first value."""
+    zeros = {"mean": jnp.zeros(shape), "variance": jnp.zeros(shape), "samples": jnp.zeros(())}
+    return zeros | {
+        "variance": jnp.ones(shape),
+        "rounded_off": zeros,
+        "resolution": jnp.float32(RESOLUTION),
+    }
+
+
+def steady_deviation(moments: Any) -> Array:
+    """What to divide a value by, so that a change in its last digits stays a small change.
+
+    A value that has never varied has taught a network nothing, and comes out as 0 whatever it is.
+    Runs of the first two releases have a resolution of 0, which leaves their deviation as it was.
+    """
+    if moments.resolution is None:
+        return moments.deviation
+    variance = jnp.maximum(moments.variance, (moments.resolution * moments.mean) ** 2)
+    is_constant = (moments.variance == 0) & (moments.resolution > 0)
+    return jnp.sqrt(jnp.where(is_constant, 1e36, variance) + 1e-36)
+
+
+def merge_batch(moments: Any, values: Array, valid: Array) -> Any:
+    """`Moments` with the valid ones of these values counted in, as in Chan et al., 1979."""
+    count = valid.sum()
+    weights = valid / jnp.maximum(count, 1)
+    average = partial(jnp.tensordot, weights, axes=valid.ndim, precision="highest")
+    first = values[(0,) * valid.ndim]  # Measured from this, a constant has no rounding error.
+    batch_mean = first + average(values - first)
+    batch_variance = average((values - batch_mean) ** 2)
+
+    samples = moments.samples + count
+    share = count / jnp.maximum(samples, 1)
+    shift = batch_mean - moments.mean
+    spread = batch_variance + (1 - share) * shift**2
+    merged = moments._replace(
+        mean=moments.mean + share * shift,
+        variance=(1 - share) * moments.variance + share * spread,
+        samples=samples,
+    )
+    if moments.rounded_off is None:
+        return merged
+
+    changes = {
+        "mean": share * shift,
+        "variance": share * (spread - moments.variance),
+        "samples": count,
+    }
+    is_small = share < SMALL_SHARE
+    totals = {}
+    rounded_off = {}
+    for name in STATISTICS:
+        before = getattr(moments, name)
+        total, remainder = add_with_remainder(before, moments.rounded_off[name], changes[name])
+        totals[name] = jnp.where(is_small, total, getattr(merged, name))
+        rounded_off[name] = jnp.where(is_small, remainder, 0)
+    return moments._replace(**totals, rounded_off=rounded_off)
+
+
+# ---- files.py ------------------------------------------------------------------------------------
+# Writing a file whole, naming a run, and the folder for caches.
 
 Record = dict[str, Any]  # values by name
 FORMAT = 1  # of the run folder and its checkpoints
-PLAIN = {float, int, np.float64, np.float32}  # rewards that need no tidying
-LONGEST_CALL = 32  # iterations in one call of compiled code
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-STOP_SIGNALS: list[int] = []  # those received so far
-LOST_WORKER = (EOFError, BrokenPipeError, ConnectionResetError)  # what its pipe raises
-JAX_ENVS = importlib.metadata.entry_points(group="jitrl.jax_envs")  # offered by packages
-CATEGORIES, REWARD = spaces.Discrete | spaces.MultiDiscrete, spaces.Box(0, 1, (), np.float64)
-FAULT, STRAY = "fault in a copy", "value outside its space"  # keys of an info, and of a report
-OLD_GYM = "it has the old Gym interface. Give it Gymnasium's: reset(seed, options) returns "
-OLD_GYM += "observation, info, and step returns observation, reward, terminated, truncated, info"
-PROTOCOL = "step must return observation, state, reward, terminated, truncated, info, reset at an "
-PROTOCOL += "episode's end, and keep info['final_observation']. jitrl.envs.episodes does all that"
-FRAME_RATES = [  # envpool's steps in a real second, by family and id. The first match counts.
-    *[(100, "dmc (Acrobot|Cartpole|Cheetah|Manip|Stacker)"), (40, "dmc (Humanoid[RSW]|Walker)")],
-    *[(125, "gym (Hopper|Walker)"), (66.7, "dmc Dog|gym Humanoid"), (33.3, "dmc (Lqr|Swimmer)")],
-    *[(25, "dmc Fish|gym (InvertedPendulum|Swimmer)"), (50, "dmc|box2d|gym Reacher|.* CartPole")],
-    *[(20, "gym |.* Pendulum"), (15, "atari"), (5, ".* Acrobot"), (30, "")],
-]
+COMPILATION_CACHE_BYTES = 2**30
 
 
-def say(text: str, stream: Any = None) -> None:
+@contextlib.contextmanager
+def atomic_file(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """The path has its old content or all of the new, always. If durable, after a power cut too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".partial")
     try:
-        tqdm.write(text, stream := stream or sys.stdout)
+        with draft.open("wb") as file:
+            yield file
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes, is_durable: bool = True) -> None:
+    with atomic_file(path, is_durable) as file:
+        file.write(content)
+
+
+def read_json(path: Path) -> Record:
+    """Empty if the file is missing or is not a JSON object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def file_name(text: str) -> str:
+    """Safe on any file system, and different for different texts."""
+    joined = text.replace(" ", ",")
+    safe = re.sub(r"^[.-]|[^\w.,=+-]", "_", joined, flags=re.ASCII)
+    if safe == joined and len(safe) <= 100:
+        return safe
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return f"{safe[:100]}-{digest[:6]}"
+
+
+def unique_stamp() -> str:
+    return time.strftime("%Y%m%d-%H%M%S__") + os.urandom(3).hex()
+
+
+def default_run_dir(env_id: str, name: str, seed: int) -> str:
+    return f"runs/{file_name(env_id)}__{file_name(name)}__{seed}__{unique_stamp()}"
+
+
+def cache_folder(purpose: str) -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "jitrl", purpose)
+
+
+def trim_cache(folder: Path, most_bytes: int) -> None:
+    """Remove the files that were used longest ago. JAX's own limit would need a lock, and stops
+    the cache for good once a process has been killed between two of its writes."""
+    with contextlib.suppress(OSError):  # Another run may be trimming it too.
+        entries = [(path.stat(), path) for path in folder.iterdir()]
+        entries.sort(key=lambda entry: entry[0].st_atime, reverse=True)
+        total = 0
+        for status, path in entries:
+            total += status.st_size
+            if total > most_bytes:
+                path.unlink()
+
+
+# ---- sharing.py ----------------------------------------------------------------------------------
+# Settings as they may be shown to others: with no secret, and no path on this machine.
+
+MASK = "***"
+PASSWORD_NAME = re.compile(r"secret|passw(or)?d|passphrase|credential|(?<![a-z])(pwd|pin)(?![a-z])")
+KEY_NAME = re.compile(r"key$|tokens?$|api_?keys$|auth(?!or$)|cookie|bearer|key_?id$|(?<![a-z])dsn$")
+ADDRESS_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+ADDRESS_SECRET = re.compile(r"(?i)([?&][\w-]*(?:key|token|secret|password|sig\w*)=)[^&\s]+")
+HOME_FOLDER = re.compile(r"""(?<![\w.:/~])(/root|/(home|Users)/[^/\s"']+)(?![\w.-])""")
+FOLDERS_FROM_ROOT = re.compile(r"""(?:(?<=file://)|(?<![\w.:/~]))(/[^/\s"']+)+(?=/)""")
+
+
+def is_secret(name: object, value: Any) -> bool:
+    """By its name. A number or a switch under a name like `has_key` is a setting."""
+    spelled = str(name).lower().replace("-", "_")
+    if value is None or isinstance(value, bool):
+        return False
+    if PASSWORD_NAME.search(spelled):
+        return True
+    return bool(KEY_NAME.search(spelled)) and not isinstance(value, int | float)
+
+
+def shareable_text(text: str) -> str:
+    text = ADDRESS_LOGIN.sub(MASK, text)
+    text = ADDRESS_SECRET.sub(rf"\1{MASK}", text)
+    if HOME_FOLDER.fullmatch(text.rstrip("/")):
+        return "~"
+    return FOLDERS_FROM_ROOT.sub("...", HOME_FOLDER.sub("/~", text))
+
+
+def shareable(value: Any) -> Any:
+    """The same, with secrets masked and each absolute path cut down to its last name."""
+    if isinstance(value, dict):
+        return {
+            name: MASK if is_secret(name, part) else shareable(part) for name, part in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [shareable(part) for part in value]
+    return shareable_text(value) if isinstance(value, str) else value
+
+
+# ---- spelling.py ---------------------------------------------------------------------------------
+# Single values as people type them. Each reader raises ValueError at anything else.
+
+DEEPEST_NESTING = 32  # of lists and tables
+SECONDS_IN = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+TIME_PART = r"(\d+\.?\d*|\.\d+)\s*(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?)\s*"
+MULTIPLES = {"k": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "g": 10**9}
+YES_WORDS = ("true", "yes", "on", "1")
+NO_WORDS = ("false", "no", "off", "0")
+
+
+def parse_seconds(text: str) -> float:
+    """From 90, 90s, 10 min, 1h30m or 01:30:00."""
+    text = text.strip().lower()
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    if re.fullmatch(f"(?:{TIME_PART})+", text):
+        pieces = re.findall(r"([\d.]+)\s*([a-z])", text)
+        return sum(float(number) * SECONDS_IN[unit] for number, unit in pieces)
+    if scientific := re.fullmatch(r"([\d.]+e[-+]?\d+)([dhms])", text):
+        return float(scientific[1]) * SECONDS_IN[scientific[2]]
+    return float(text)
+
+
+def parse_whole(text: str) -> int:
+    """From 2500, 2_500, 2,500, 2.5e3 or 2.5k. 2.500 may mean thousands or a fraction."""
+    text = text.strip().lower()
+    if re.fullmatch(r"\d{1,3}([,\s']\d{3})+|\d{1,3}(\.\d{3}){2,}", text):
+        return int(re.sub(r"\D", "", text))
+    if re.fullmatch(r"[-+]?[\d_]+", text):
+        return int(text)
+    number: decimal.Decimal | float
+    if abbreviated := re.fullmatch(r"(\d+(?:\.\d{1,2})?)\s*(k|million|m|b|g)", text):
+        number = decimal.Decimal(abbreviated[1]) * MULTIPLES[abbreviated[2]]
+    else:
+        number = float(text)
+    if not float(number).is_integer() or re.fullmatch(r"\d+\.\d{3}", text):
+        raise ValueError(f"{text} is no whole number")
+    return int(number)
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in YES_WORDS + NO_WORDS:
+        raise ValueError(f"{text} is neither true nor false")
+    return word in YES_WORDS
+
+
+def nesting_of(value: Any) -> int:
+    """How many lists and tables lie one inside the other."""
+    depth = 0
+    level = [value]
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
+    return depth
+
+
+def parse_json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except RecursionError as error:
+        raise ValueError("it is nested too deep") from error
+    if not isinstance(value, dict) or nesting_of(value) > DEEPEST_NESTING:
+        raise ValueError("it is no object, or is nested too deep")
+    json.dumps(value, allow_nan=False)  # A run's files are strict JSON.
+    return value
+
+
+# ---- parsing.py ----------------------------------------------------------------------------------
+# A command line as values for the fields of a dataclass, which say by their types what fits.
+
+NO_FLAG = "kept with a run, and never given"  # marks such a field, in its Annotated type
+SEQUENCE_TYPES = (tuple, list, collections.abc.Sequence)
+
+
+class WordReader(NamedTuple):
+    parse: Callable[[str], Any]
+    accepts: Callable[[Any], bool] = lambda _: True
+
+
+def is_positive(number: float) -> bool:
+    return 0 < number < math.inf
+
+
+WORD_READERS = {  # by what a type says of itself
+    "a whole number": WordReader(parse_whole),
+    "a whole number from 0": WordReader(parse_whole, lambda number: number >= 0),
+    "a whole number from 1": WordReader(parse_whole, is_positive),
+    "a finite number": WordReader(float, math.isfinite),
+    "a number above 0": WordReader(float, is_positive),
+    "0 or more": WordReader(float, lambda number: 0 <= number < math.inf),
+    "a number from 0 to 1": WordReader(float, lambda number: 0 <= number <= 1),
+    "a time like 90s or 1h30m": WordReader(parse_seconds, is_positive),
+    "a time like 0, 90s or 1h30m": WordReader(parse_seconds, lambda time: 0 <= time < math.inf),
+    'JSON like {"a": 1}, at most 32 deep': WordReader(parse_json_object),
+    "true or false": WordReader(parse_switch),
+    "text": WordReader(str),
+}
+PLAIN_MEANINGS = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    dict: 'JSON like {"a": 1}, at most 32 deep',
+    str: "text",
+}
+
+
+def alternatives_of(hint: Any) -> tuple[Any, ...]:
+    """The types of a union, with None first, or else the type alone."""
+    if typing.get_origin(hint) not in (typing.Union, types.UnionType):
+        return (hint,)
+    return tuple(sorted(typing.get_args(hint), key=lambda each: each is not types.NoneType))
+
+
+def meaning_of(hint: Any) -> str:
+    """What a flag of this type takes, in words."""
+    origin = typing.get_origin(hint) or hint
+    arguments = typing.get_args(hint)
+    if origin is typing.Annotated:
+        said = [each for each in arguments if isinstance(each, str) and each in WORD_READERS]
+        return said[0] if said else meaning_of(arguments[0])
+    if origin is typing.Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin in (typing.Union, types.UnionType):
+        return ", or ".join(map(meaning_of, arguments))
+    if origin in SEQUENCE_TYPES:
+        is_fixed = origin is tuple and arguments and ... not in arguments
+        count = len(arguments) if is_fixed else "any number of"
+        return f"{count} values, each {meaning_of(arguments[0] if arguments else str)}"
+    return "None" if hint is types.NoneType else PLAIN_MEANINGS.get(origin, "text")
+
+
+def read_word(hint: Any, word: str) -> Any:
+    if hint is types.NoneType:
+        hint = typing.Literal[None]
+    if typing.get_origin(hint) is typing.Literal:
+        spellings = [str(choice) for choice in typing.get_args(hint)]
+        return typing.get_args(hint)[spellings.index(word)]
+    reader = WORD_READERS[meaning_of(hint)]
+    value = reader.parse(word)
+    if not reader.accepts(value):
+        raise ValueError(f"{word} is out of range")
+    return value
+
+
+def read_words(hint: Any, words: list[str]) -> Any:
+    """The value of a flag that is followed by these words. Raises ValueError if there is none."""
+    for alternative in alternatives_of(hint):
+        origin = typing.get_origin(alternative) or alternative
+        with contextlib.suppress(ValueError, OverflowError):
+            if origin not in SEQUENCE_TYPES:
+                (word,) = words
+                return read_word(alternative, word)
+            hints = typing.get_args(alternative) or (str, ...)
+            if origin is not tuple or ... in hints:
+                hints = hints[:1] * len(words)
+            pairs = zip(hints, words, strict=True)
+            values = [read_words(each, [word]) for each, word in pairs]
+            return values if origin is list else tuple(values)
+    raise ValueError(f"expected {meaning_of(hint)}, not {' '.join(words)!r:.200}")
+
+
+@functools.cache
+def flag_types(kind: type) -> Record:
+    """The type of each field that is a flag."""
+    hints = typing.get_type_hints(kind, include_extras=True)
+    names = [field.name for field in dataclasses.fields(kind)]
+    return {name: hints[name] for name in names if NO_FLAG not in typing.get_args(hints[name])}
+
+
+def field_comments(kind: type) -> dict[str, str]:
+    """The comment beside each field of a dataclass, or the docstring below it."""
+    pattern = r'^    (\w+): [^#\n]*(?:# (.*)|\n    """((?s:.*?))""")'
+    comments = {}
+    for ancestor in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
+        for name, beside, below in re.findall(pattern, inspect.getsource(ancestor), re.MULTILINE):
+            comments[name] = beside or below
+    return comments
+
+
+class FlagParser(argparse.ArgumentParser):
+    """Groups the words of a command line by flag, and knows only those flags that were given."""
+
+    def __init__(self, kind: type, description: str | None = None) -> None:
+        """Only with a description does it read the source for its lines of help."""
+        super().__init__(
+            usage="%(prog)s [--FLAG VALUE...]",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # Its own takes -1e-3 for a flag.
+        comments = field_comments(kind) if description else {}
+        defaults = kind()
+        for name, hint in flag_types(kind).items():
+            default = getattr(defaults, name)
+            text = f"{comments.get(name, '')} ({meaning_of(hint)}; default {default!r})"
+            self.add_argument(as_flag(name), nargs="*", metavar="X", help=text.replace("%", "%%"))
+            if hint is bool:
+                self.add_argument(
+                    as_flag(f"no_{name}"), dest=name, action="store_const", const=["false"]
+                )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+@functools.cache
+def parser_for(kind: type) -> FlagParser:
+    return FlagParser(kind)
+
+
+def with_dashes(word: str) -> str:
+    """--learning_rate is --learning-rate."""
+    if not word.startswith("--"):
+        return word
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value
+
+
+def given_flags(kind: type, arguments: Sequence[str], description: str | None = None) -> Record:
+    """The values of the fields that a command line names."""
+    wants_help = "--help" in arguments or "-h" in arguments
+    parser = FlagParser(kind, description or "Flags:") if wants_help else parser_for(kind)
+    grouped, unknown = parser.parse_known_args([with_dashes(word) for word in arguments])
+    hints = flag_types(kind)
+    if unknown:
+        nearest = nearest_names(unknown[0], map(as_flag, hints))
+        raise UsageError(f"There is no flag {unknown[0]:.200}. Nearest: {nearest}.")
+    given = {}
+    for name, words in vars(grouped).items():
+        is_bare_switch = hints[name] is bool and not words
+        try:
+            given[name] = is_bare_switch or read_words(hints[name], words)
+        except ValueError as error:
+            raise UsageError(f"{as_flag(name)}: {error}.") from None
+    return given
+
+
+# ---- process.py ----------------------------------------------------------------------------------
+# A run as a process: what it prints, the signals that stop it, and the children that it leaves.
+
+STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+GUARDED_VARIABLE = "JITRL_GUARDED"  # set by a driver, which kills a run that does not stop
+
+
+class StopRequest:
+    """Whether the run has been asked to save and stop, and by which signal."""
+
+    def __init__(self) -> None:
+        self.signal_number: int | None = None
+
+    @property
+    def is_made(self) -> bool:
+        return self.signal_number is not None
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.signal_number is None else 128 + self.signal_number
+
+    def make(self, signal_number: int, _frame: object = None) -> None:
+        self.signal_number = self.signal_number or signal_number
+
+    def withdraw(self) -> None:
+        self.signal_number = None
+
+
+STOP_REQUEST = StopRequest()
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    try:
+        tqdm.write(text, stream)
         stream.flush()
     except OSError:  # A reader who has gone, as with `| head`, stops the run as a signal does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        STOP_SIGNALS.append(signal.SIGPIPE)
+        STOP_REQUEST.make(signal.SIGPIPE)
 
 
-@functools.cache  # Each is given once.
-def warn(message: str) -> None:
+@functools.cache
+def warn_once(message: str) -> None:
     say(f"warning: {message}", sys.stderr)
 
 
-@contextmanager
+@contextlib.contextmanager
 def surviving(what: str) -> Iterator[None]:
+    """For work that a run can do without."""
     try:
         yield
     except Exception as error:
-        warn(f"{what} failed ({error!r}). The run goes on without that.")
+        warn_once(f"{what} failed ({error!r}). The run goes on without that.")
 
 
-# ---- Flags ---------------------------------------------------------------------------------------
+def count_cores() -> int:
+    """Those that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def end_processes(processes: Iterable[BaseProcess | psutil.Process]) -> None:
+    """Kill each, and all that it has started."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for descendant in psutil.Process(process.pid).children(recursive=True):
+                descendant.kill()
+            process.kill()
+        if isinstance(process, BaseProcess):
+            process.join()
+
+
+@contextlib.contextmanager
+def leaving_no_workers() -> Iterator[None]:
+    """A start that fails can leave some."""
+    earlier = set(multiprocessing.active_children())
+    try:
+        yield
+    finally:
+        end_processes(set(multiprocessing.active_children()) - earlier)
+
+
+@contextlib.contextmanager
+def hiding_signals() -> Iterator[None]:
+    """Ctrl-C reaches a whole process group. Workers that start meanwhile leave it to the run."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def exit_at_second_signal(pipe: int) -> None:
+    """Runs on a thread of its own, since the main one may be stuck in a simulator.
+
+    Under a driver, a second signal is no impatience: a scheduler's and the driver's both arrive.
+    """
+    is_guarded = GUARDED_VARIABLE in os.environ
+    first = math.inf
+    while number := int.from_bytes(os.read(pipe, 1)):
+        is_second = time.monotonic() > first + 0.05  # `timeout` sends one twice within a moment.
+        if is_second and number in (signal.SIGINT, signal.SIGTERM) and not is_guarded:
+            end_processes(multiprocessing.active_children())
+            os._exit(128 + number)
+        if number in STOPPING_SIGNALS:
+            first = min(first, time.monotonic())
+    os.close(pipe)
+
+
+@functools.cache
+def keep_signals_from_forks() -> None:
+    """A process that an environment forks must end at its SIGTERM, and not pass that on to us."""
+
+    def forget_handlers() -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=forget_handlers)
+
+
+@contextlib.contextmanager
+def catching_signals() -> Iterator[None]:
+    """The first signal asks the run to save and stop. A second ends it at once."""
+    STOP_REQUEST.withdraw()
+    keep_signals_from_forks()
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    threading.Thread(target=exit_at_second_signal, args=[reader], daemon=True).start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, writer)
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+        for number in STOPPING_SIGNALS:
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_under_nohup:
+                previous = signal.signal(number, STOP_REQUEST.make)
+                stack.callback(signal.signal, number, previous)
+        yield
+
+
+# ---- flags.py ------------------------------------------------------------------------------------
+# The flags that every algorithm file has, beside its own settings.
+
+Interval = Annotated[float, "a time like 0, 90s or 1h30m"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Flags(Settings):
+    """The algorithm's settings, and the run's."""
+
+    # The task
     env_id: str = "BipedalWalker-v3"  # an envpool, Gymnasium or JAX id, or module:Id-v0
     env_backend: Literal["auto", "envpool", "gymnasium", "jax"] = "auto"  # auto prefers envpool
     env_kwargs: Json = dataclasses.field(default_factory=dict)  # arguments for the environment
+    env_wrappers: tuple[str, ...] = ()  # Gymnasium wrappers as module:Class, innermost first
     action_repeat: Count = 1  # repeat each action and sum the rewards, within an episode
+    actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
     async_envs: bool = False  # give each Gymnasium environment a process of its own
+
+    # The run
     seed: Whole = 1  # seed of the learner and of all environments
     device: Literal["auto", "cpu", "gpu"] = "auto"  # where the learner runs
     total_timesteps: Whole | None = None  # step budget, in whole iterations; the preset's, or 1e6
     time_budget: Seconds | None = None  # from launch, such as 90s or 2h; lifts the preset's steps
+    exp_name: str = ALGORITHM  # a name for the run
+    run_dir: str | None = None  # the run's folder; by default a new one under runs/
+    print_config: bool = False  # check the flags, print the resolved settings as JSON, and exit
+
+    # Evaluation
     eval_every_steps: Whole = 0  # steps between evaluations; 0 evaluates only at the end
     eval_episodes: Whole = 10  # episodes in an evaluation; 0 never evaluates
     eval_num_envs: Count = 10  # environments that share those episodes
+    eval_env_id: str | None = None  # evaluate and draw on this id, such as a Gymnasium twin
     eval_env_kwargs: Json = dataclasses.field(default_factory=dict)  # laid over --env-kwargs
     eval_env_backend: Literal["envpool", "gymnasium", "jax"] | None = None  # if not the training's
     eval_max_episode_steps: Count = 100_000  # give up on an evaluation episode that never ends
-    log_every_steps: Count = 4000  # steps between rows of metrics
-    log_info: tuple[str, ...] = ()  # also log these info values at episode ends; a/b is nested
-    checkpoint_every_seconds: NonNegative = 60.0  # time between checkpoints
+    eval_sample: bool = False  # evaluate with sampled actions, not the most likely ones
+
+    # Stored runs
+    checkpoint_every_seconds: Interval = 60.0  # time between checkpoints
     keep_checkpoints: Count = 3  # how many to keep, besides the best by evaluation
-    exp_name: str = ALGORITHM  # a name for the run
-    run_dir: str | None = None  # the run's folder; by default a new one under runs/
     resume: str | None = None  # continue the run in this folder, with its stored settings
     init_from: str | None = None  # start a new run from the agent and the task in this folder
     watch: str | None = None  # do not train: evaluate the run in this folder
     checkpoint: Literal["last", "best"] = "last"  # which one --watch and --init-from load
+
+    # Logging and showing
+    log_every_steps: Count = 4000  # steps between rows of metrics
+    log_info: tuple[str, ...] = ()  # also log these info values at episode ends; a/b is nested
+    log_info_sum: tuple[str, ...] = ()  # also log each episode's sum of these info values
     render: bool = False  # show the first evaluation environment in a window
     capture_video: bool = False  # write the first evaluation environment's episodes as MP4
     render_fps: Positive | None = None  # steps a second in windows and videos, if not its own
     track: bool = False  # log to Weights & Biases
     wandb_project_name: str = "jitrl"  # the W&B project
     wandb_entity: str | None = None  # the W&B user or team
-    print_config: bool = False  # check the flags, print the resolved settings as JSON, and exit
-    env_wrappers: tuple[str, ...] = ()  # Gymnasium wrappers as module:Class, innermost first
-    actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
-    eval_env_id: str | None = None  # evaluate and draw on this id, such as a Gymnasium twin
-    eval_sample: bool = False  # evaluate with sampled actions, not the most likely ones
-    log_info_sum: tuple[str, ...] = ()  # also log each episode's sum of these info values
-    legacy_spaces: bool = False  # as in old runs: flatten stacked images, start Box(5, inf) at 0
-    observation_origin: tyro.conf.Suppress[dict] = dataclasses.field(default_factory=dict)
-    steps_given: tyro.conf.Suppress[bool | None] = None  # notes that the user chose the step budget
 
-    def check(self) -> None:
-        source, other = self.env_backend, self.eval_env_backend or self.env_backend
-        most = dict(jax=2**20, envpool=2**14, gymnasium=2**10 if self.async_envs else 2**14)
-        require_at_most(self, num_envs=most[source], eval_num_envs=most[other])
-        require_at_most(self, eval_episodes=10**6, action_repeat=10**4)
-        is_wrappable = other == "gymnasium" and (source == other or self.watch)
-        require(is_wrappable or not self.env_wrappers, "--env-wrappers need the gymnasium backend.")
-        shows = self.watch or self.render or self.capture_video
-        require(self.eval_episodes or not shows, "There is nothing to show in --eval-episodes 0.")
-        require(act.__code__.co_argcount > 4 or not self.eval_sample, "This act takes no key.")
-        taken = {"return", "length", *(f"{k}_sum" for k in self.log_info_sum)} & {*self.log_info}
-        require(not taken, f"--log-info {taken} would hide a metric. Rename it in the environment.")
-        super().check()
+    # In runs of the first release, stacked images are flattened and Box(5, inf) starts at 0.
+    legacy_spaces: Annotated[bool, NO_FLAG] = False
+    # What is taken off each part of an observation in 64 bits, where float32 would blur it.
+    observation_origin: Annotated[dict, NO_FLAG] = dataclasses.field(default_factory=dict)
+    # Whether the user chose the step budget, which more time then never lifts.
+    steps_given: Annotated[bool | None, NO_FLAG] = None
+    # The hash of each module of the user's that makes the task.
+    env_sources: Annotated[dict, NO_FLAG] = dataclasses.field(default_factory=dict)
 
 
-def inherit(folder: str, given: Record) -> Record:  # from a stored run, refusing what must stay
-    stored = RunFolder(folder).read_flags(whole=bool(given.get("resume")))
-    fixed = {*stored.tied_to_weights(), "actor_keys", "legacy_spaces", "observation_origin"}
-    task, passed = {"env_id", "env_backend", "env_kwargs", "env_wrappers"}, set(vars(stored))
-    if given.get("resume"):
-        fixed |= {*vars(Settings()), *task, "action_repeat", "seed", "exp_name", "run_dir"}
-        fixed |= {"init_from", "checkpoint"}
-    elif given.get("watch"):
-        passed -= {"device", "render", "capture_video", "checkpoint"}
-        passed -= set() if stored.eval_episodes else {"eval_episodes"}
-    else:
-        task |= {"async_envs", "eval_env_id", "eval_env_backend", "eval_env_kwargs"}
-        same_task = given.get("env_id", stored.env_id) == stored.env_id
-        passed = {*fixed, "action_repeat", *(task if same_task else ())}
-        fixed -= set(getattr(stored, "free_to_retrain", list)())
-    for name in fixed & given.keys():
-        refusal = f"--{name.replace('_', '-')} cannot change: {folder} has {getattr(stored, name)}."
-        require(given[name] == getattr(stored, name), f"{refusal} Leave it out, or start anew.")
-    return {name: getattr(stored, name) for name in passed}
+@dataclasses.dataclass(frozen=True)
+class CommandFlags(Flags):
+    """With those that say how to start, and are not stored."""
+
+    resume_if_present: bool = False  # with --run-dir: start, go on, or find the run finished
 
 
-def resolve_flags(arguments: Sequence[str], parsed: Flags | None = None) -> Flags:
-    """A given flag beats a stored run's, which beats a preset, which beats the default."""
-    parsed = parsed or tyro.cli(Flags, args=arguments, description=__doc__)
-    named = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word[:2] == "--"}
-    named -= {"env_backend"} if parsed.resume and parsed.env_backend == "auto" else set()
-    given = {name: value for name, value in vars(parsed).items() if {name, f"no_{name}"} & named}
-    given |= {"init_from": os.path.abspath(parsed.init_from)} if parsed.init_from else {}
-    folder = parsed.resume or parsed.init_from
-    require(not (folder and parsed.watch), "Give only one of --resume, --watch and --init-from.")
-    stored = inherit(folder, given) if (folder := folder or parsed.watch) else {}
-    flags, platforms = Flags(**stored | given), os.environ.get("JAX_PLATFORMS")
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
-    if platforms := "cpu" if flags.device == "cpu" else platforms:  # Callbacks need the CPU too.
-        jax.config.update("jax_platforms", platforms + ("" if "cpu" in platforms else ",cpu"))
-    missing = (flags.device == "gpu" or platforms == "cuda") and jax.default_backend() != "gpu"
-    require(not missing, "JAX sees no GPU. Install jax[cuda12], or give --device cpu.")
-    backend = flags.env_backend.replace("auto", "gymnasium" if flags.env_wrappers else "auto")
-    backend = given["env_backend"] = find_backend(flags.env_id, backend)
-    for each in ("auto", backend) if parsed.eval_env_id and not parsed.eval_env_backend else ():
-        with suppress(UsageError):  # The training's source serves that id too, if it knows it.
-            given["eval_env_backend"] = find_backend(str(parsed.eval_env_id), each)
-    preset: Record = {"total_timesteps": 1_000_000}
-    words = {flags.env_id, *find_family(flags.env_id, backend), backend, jax.default_backend()}
-    for name, values in PRESETS.items():
-        preset |= values if set(name.split()) <= words else {}
-    chosen = "total_timesteps" in given or flags.steps_given
-    if parsed.resume and chosen is None:  # Earlier releases did not note it, but the budgets tell.
-        chosen = stored["time_budget"] or stored["total_timesteps"] != preset["total_timesteps"]
-    given |= {"total_timesteps": None} if parsed.time_budget and not chosen else {}
-    given["steps_given"] = bool(chosen)
-    (flags := Flags(**preset | stored | given)).check()
-    find_backend(flags.eval_env_id or flags.env_id, flags.eval_env_backend or backend)
-    return flags
+RUNTIME_LEGACY = {"legacy_spaces": True}  # as LEGACY is for the algorithm's own settings
 
 
-def derive_seed(seed: int, *purpose: int) -> int:  # Seeds n and n + 1 would share most streams.
-    return int(np.random.SeedSequence(seed, spawn_key=purpose).generate_state(1)[0]) % 2_000_000_000
+def wants_pictures(flags: Flags) -> bool:
+    return flags.render or flags.capture_video
 
 
-# ---- Spaces: every conversion between an environment's values and the networks' ------------------
-def parts(space: Any, value: Any, name: str = "observation") -> list[tuple[str, Any, Any]]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):  # A leaf has a name, a space and a value.
-        return [(name, space, value)]
+def evaluation_flags(flags: Flags) -> Flags:
+    """Those of the environment that a run is scored on."""
+    inherited = {} if flags.eval_env_id else flags.env_kwargs
+    return dataclasses.replace(
+        flags,
+        env_id=flags.eval_env_id or flags.env_id,
+        env_backend=flags.eval_env_backend or flags.env_backend,
+        env_kwargs=inherited | flags.eval_env_kwargs,
+        num_envs=min(flags.eval_num_envs, flags.eval_episodes),
+    )
+
+
+def derive_seed(seed: int, *purpose: int) -> int:
+    """Environments are seeded in a row, so seeds n and n + 1 would share most of their streams."""
+    sequence = np.random.SeedSequence(seed, spawn_key=purpose)
+    return int(sequence.generate_state(1)[0]) % 2_000_000_000
+
+
+def evaluation_seed(flags: Flags) -> int:
+    return derive_seed(flags.seed, 0)
+
+
+def learner_seed(flags: Flags) -> int:
+    return derive_seed(flags.seed, 1)
+
+
+def environment_seed(flags: Flags, resumed_at: int | None = None) -> int:
+    """A resumed run must not replay its first episodes."""
+    if resumed_at is None:
+        return derive_seed(flags.seed, 2)
+    return derive_seed(flags.seed, 2, resumed_at)
+
+
+# ---- spaces.py -----------------------------------------------------------------------------------
+# Every conversion between an environment's values and the networks'.
+
+CATEGORY_SPACES = spaces.Discrete | spaces.MultiDiscrete
+SMALLEST_IMAGE_SIDE = 36  # from which the convolutions leave a pixel
+LARGEST_PART = 10**7  # numbers in one part of an observation, or in an action
+
+
+class SpacePart(NamedTuple):
+    name: str  # such as observation['arm'][0]
+    space: Any
+    value: Any
+
+
+def parts(space: Any, value: Any, name: str = "observation") -> list[SpacePart]:
+    """The leaves of a space with those of a value. A Dict's come in the order of its keys."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [SpacePart(name, space, value)]
     keys: Any = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
-    return [part for key in keys for part in parts(space[key], value[key], f"{name}[{key!r}]")]
+    found = []
+    for key in keys:
+        found += parts(space[key], value[key], f"{name}[{key!r}]")
+    return found
 
 
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest value of each number in a leaf."""
     if isinstance(space, spaces.Box):
         return space.low.ravel(), space.high.ravel()
-    start = np.ravel(getattr(space, "start", np.zeros(space.shape))).astype(int)
-    sizes = getattr(space, "nvec", space.n if isinstance(space, spaces.Discrete) else 2)
-    return start, start + np.ravel(sizes).astype(int) - 1
+    if isinstance(space, spaces.MultiBinary):
+        size = math.prod(space.shape)
+        return np.zeros(size, int), np.ones(size, int)
+    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    low = np.ravel(space.start).astype(int)
+    return low, low + np.ravel(sizes).astype(int) - 1
+
+
+def is_image(space: Any, most_axes: int) -> bool:
+    if space.dtype != np.uint8 or not 2 <= len(space.shape) <= most_axes:
+        return False
+    return sorted(space.shape)[-2] >= SMALLEST_IMAGE_SIDE
+
+
+def require_supported(name: str, space: Any) -> None:
+    is_known = isinstance(space, CATEGORY_SPACES | spaces.Box | spaces.MultiBinary)
+    require(
+        is_known and 0 < spaces.flatdim(space) <= LARGEST_PART,
+        f"its {name} is {space!r:.80}. Change that, or add --env-wrappers, to make it 1 to "
+        f"{LARGEST_PART:,} numbers",
+    )
+
+
+def as_image(space: Any, value: Any, batch: tuple[int, ...]) -> Any:
+    """The two longest axes become its sides, and all others its channels."""
+    numpy = value.__array_namespace__()
+    first = len(batch)
+    sides = np.sort(np.argsort(space.shape, kind="stable")[-2:]) + first
+    image = numpy.moveaxis(value, tuple(sides), (first, first + 1))
+    return image.reshape(*image.shape[: first + 2], -1).astype(np.uint8)
+
+
+def as_one_hots(space: Any, indices: Any) -> list[Any]:
+    """indices: (..., categories). Each gets an array of its own."""
+    ranges = zip(*bounds(space), strict=True)
+    return [
+        indices[..., [place]] == np.arange(low, high + 1)
+        for place, (low, high) in enumerate(ranges)
+    ]
+
+
+def find_actor_inputs(space: Any, actor_keys: tuple[str, ...]) -> np.ndarray | slice:
+    if not actor_keys:
+        return slice(None)
+    require(isinstance(space, spaces.Dict), "its observation is no Dict. Change --actor-keys")
+    keys = sorted(space)
+    names = [str(key) for key in keys]
+    require(
+        set(actor_keys) <= set(names),
+        f"its observation has the keys {keys}. Change --actor-keys",
+    )
+    sizes = [spaces.flatdim(space[key]) for key in keys]
+    return np.flatnonzero(np.repeat(np.isin(names, actor_keys), sizes))
+
+
+class ActionScale(NamedTuple):
+    """A network's action x stands for centre + reach * x."""
+
+    centre: np.ndarray
+    reach: np.ndarray | int
+    bounded: np.ndarray
+
+
+def find_action_scale(space: Any, starts_at_zero: bool) -> ActionScale:
+    """A number without two bounds starts at 0, or else at the bound that is nearest to 0."""
+    low, high = bounds(space)
+    if not isinstance(space, spaces.Box):
+        return ActionScale(centre=low, reach=1, bounded=np.ones(low.size, bool))
+    low, high = np.array([low, high], np.result_type(low, np.float32))
+    bounded = (space.bounded_below & space.bounded_above).ravel()
+    bounded &= np.maximum(-low, high) < np.float32(1e18)  # Some write infinity as 3e38.
+    start = 0 if starts_at_zero else np.clip(0, low, high)
+    low = np.where(bounded, low, -1)
+    high = np.where(bounded, high, 1)
+    is_whole = space.dtype.kind != "f"  # Then each integer gets equal room, those at the ends too.
+    return ActionScale(
+        centre=np.where(bounded, (high + low) / 2, start),
+        reach=(high - low + is_whole) / 2,
+        bounded=bounded,
+    )
+
+
+def narrow_type(dtype: np.dtype) -> str:
+    """The type that stands for this one in JAX."""
+    return dtype.name.replace("64", "32")
 
 
 class SpaceMap:
     """The vocabulary's Spaces, without a simulator. On NumPy's arrays it keeps their 64 bits."""
 
-    def __init__(self, observation_space: Any, action_space: Any, flags: Any = None) -> None:
-        self.observation_space, self.action_space = seen, space = observation_space, action_space
-        self.flags = flags = flags or Flags()
-        self.keys = {key: key for key in ["is_success", *flags.log_info]}  # by the name in reports
-        self.keys |= {f"{key}_sum": key for key in flags.log_info_sum}
-        for name, part, _ in [("action", space, space), *parts(seen, seen)]:
-            refusal = f"its {name} is {part!r:.80}. Change that, or add --env-wrappers, to make it"
-            fits = isinstance(part, CATEGORIES | spaces.Box | spaces.MultiBinary)
-            require(fits and 0 < spaces.flatdim(part) <= 1e7, f"{refusal} 1 to 10,000,000 numbers")
-            is_large = 1 < len(part.shape) < 5 - flags.legacy_spaces and sorted(part.shape)[-2] > 35
-            self.has_images = is_large and part.dtype == np.uint8  # enough for the convolutions
-            require(part is seen or not self.has_images, f"{refusal} the whole observation")
-        self.blank = jax.tree.map(lambda a: a[0], gymnasium.vector.utils.create_empty_array(seen))
-        self.observation_shape: tuple[int, ...] = self.encode(self.blank).shape
-        keys = sorted(seen.keys()) if isinstance(seen, spaces.Dict) else []
-        known = f"its observation has the keys {keys}" if keys else "its observation is no Dict"
-        require({*flags.actor_keys} <= {*keys}, f"{known}. Change --actor-keys")
-        shown = [key in flags.actor_keys for key in keys for _ in range(spaces.flatdim(seen[key]))]
-        self.actor_inputs: Any = np.flatnonzero(shown) if flags.actor_keys else slice(None)
-        low, high = self.low, self.high = bounds(space)
-        self.action_size, self.bounded = low.size, np.ones(low.size, bool)
-        self.action_choices = None if isinstance(space, spaces.Box) else high - low + 1
-        self.centre, self.reach = low, 1
-        if isinstance(space, spaces.Box):
-            low, high = np.array([low, high], np.result_type(low, np.float32))
-            self.bounded = np.maximum(-low, high) < np.float32(1e18)  # Some write inf as 3e38.
-            self.bounded &= (space.bounded_below & space.bounded_above).ravel()
-            nearest = 0 if flags.legacy_spaces else np.clip(0, low, high)
-            low, high = np.where(self.bounded, low, -1), np.where(self.bounded, high, 1)
-            self.centre = np.where(self.bounded, (high + low) / 2, nearest)
-            self.reach = (high - low + (space.dtype.kind != "f")) / 2  # equal room for each integer
+    def __init__(
+        self, observation_space: Any, action_space: Any, flags: Flags | None = None
+    ) -> None:
+        self.flags = flags or Flags()
+        self.observation_space = observation_space
+        self.action_space = action_space
 
-    def encode(self, observation: Any, batch: tuple[int, ...] = ()) -> Any:  # to what networks see
-        vectors, leaves = [], parts(self.observation_space, observation)
-        xp, origins = leaves[0][2].__array_namespace__(), self.flags.observation_origin
+        require_supported("action", action_space)
+        self.low, self.high = bounds(action_space)
+        self.scale = find_action_scale(action_space, self.flags.legacy_spaces)
+        self.bounded = self.scale.bounded
+        self.action_size = self.low.size
+        is_continuous = isinstance(action_space, spaces.Box)
+        self.action_choices = None if is_continuous else self.high - self.low + 1
+
+        self.has_images = self.find_images()
+        self.actor_inputs = find_actor_inputs(observation_space, self.flags.actor_keys)
+        batch_of_one = gymnasium.vector.utils.create_empty_array(observation_space)
+        self.blank = jax.tree.map(lambda array: array[0], batch_of_one)  # an observation of zeros
+        self.observation_shape: tuple[int, ...] = self.encode(self.blank).shape
+
+    def find_images(self) -> bool:
+        whole = self.observation_space
+        most_axes = 3 if self.flags.legacy_spaces else 4
+        for name, space, _ in parts(whole, whole):
+            require_supported(name, space)
+            require(
+                space is whole or not is_image(space, most_axes),
+                f"its {name} is an image. Add --env-wrappers to make it the whole observation",
+            )
+        return is_image(whole, most_axes)
+
+    def encode(self, observation: Any, batch: tuple[int, ...] = ()) -> Any:
+        """One observation, or a batch of this shape, as the networks see it."""
+        leaves = parts(self.observation_space, observation)
         for name, space, value in leaves:
             if value.size != math.prod(batch + space.shape):
                 raise UsageError(f"its {name} has the shape {value.shape}, not {space.shape}")
-            if self.has_images:  # The two longest axes are its sides, and all others its channels.
-                sides = np.sort(np.argsort(space.shape, kind="stable")[-2:]) + len(batch)
-                image = xp.moveaxis(value, tuple(sides), (len(batch), len(batch) + 1))
-                return image.reshape(*image.shape[: len(batch) + 2], -1).astype(np.uint8)
-            value = value.reshape(*batch, -1)
-            if isinstance(space, CATEGORIES):
-                ranges = enumerate(zip(*bounds(space), strict=True))
-                vectors += [value[..., [i]] == np.arange(low, top + 1) for i, (low, top) in ranges]
+        if self.has_images:
+            return as_image(self.observation_space, observation, batch)
+
+        vectors = []
+        for name, space, value in leaves:
+            numbers = value.reshape(*batch, -1)
+            if isinstance(space, CATEGORY_SPACES):
+                vectors += as_one_hots(space, numbers)
+            elif name in self.flags.observation_origin:
+                vectors.append(numbers - np.array(self.flags.observation_origin[name]))
             else:
-                vectors.append(value - np.array(origins[name]) if name in origins else value)
-        return xp.concatenate(vectors, axis=-1, dtype=np.float32)
+                vectors.append(numbers)
+        numpy = leaves[0].value.__array_namespace__()
+        return numpy.concatenate(vectors, axis=-1, dtype=np.float32)
 
-    def decode(self, action: Any) -> Any:  # from (batch, action_size) to actions inside the space
-        xp, space = action.__array_namespace__(), self.action_space
-        action = xp.minimum(xp.maximum(self.centre + self.reach * action, self.low), self.high)
-        action = (action if space.dtype.kind == "f" else action.round()).reshape(-1, *space.shape)
-        return action.astype(space.dtype if xp is np else space.dtype.name.replace("64", "32"))
-
-    def read_info(self, info: Any, key: str, batch: tuple[int, ...] = ()) -> Any:  # NaN if missing
-        for part in [key] if key in info else key.split("/"):
-            if not isinstance(info, dict) or info.get(part) is None:
-                return math.nan
-            info, given = info[part], info.get(f"_{part}", True)
-        if isinstance(info, dict | str) or np.size(info) != math.prod(batch):
-            found = [f"{key}/{part}" for part in info] if isinstance(info, dict) else info
-            raise UsageError(f"its info {key} is no single number but {found!r:.200}. Log one part")
-        xp = jnp if isinstance(info, Array) else np
-        return xp.where(given, xp.asarray(info, np.float32).reshape(batch), np.nan)
-
-    def make_step(self, observation: Any, *result: Any) -> TimeStep:  # from Gymnasium's five values
-        (reward, *ends, info), xp = result, result[0].__array_namespace__()
-        require((reward.size,) == (batch := reward.shape[:1]), "its reward is no single number")
-        reward, ends = reward.ravel().astype("f"), [each.ravel().astype(bool) for each in ends]
-        if "action_mask" in info:
-            warn("The environment's action_mask is ignored: any action may be chosen.")
-        zeros, encoded = xp.zeros(batch, "f"), self.encode(observation, batch)
-        report = {name: zeros + self.read_info(info, key, batch) for name, key in self.keys.items()}
-        for _, space, value in parts(self.observation_space, observation):
-            if isinstance(space, CATEGORIES):
-                (low, high), value = bounds(space), value.reshape(*batch, -1)
-                stray = xp.where((value < low) | (value > high), value, -np.inf).max(axis=1)
-                report[STRAY] = xp.fmax(stray, report.get(STRAY, -np.inf)).astype("float32")
-        done, report["return"] = ends[0] | ends[1], reward
-        return TimeStep(encoded, reward, ends[0], ends[1], done | ~done, done, report)
-
-    def check_values(self, observation: Any, reward: Any, stray: Any) -> None:
-        for name, size in [("observation", float(observation)), ("reward", float(reward))]:
-            if not size < 1e19:  # float32 cannot square more
-                raise RunError(f"gave a {'huge' if size < math.inf else 'non-finite'} {name}", "")
-        if stray > -math.inf:
-            raise RunError(f"gave the observation {stray:g}, outside {self.observation_space},", "")
+    def decode(self, action: Any) -> Any:
+        """From the networks' (batch, action_size) to actions inside the environment's space."""
+        numpy = action.__array_namespace__()
+        space = self.action_space
+        action = self.scale.centre + self.scale.reach * action
+        action = numpy.minimum(numpy.maximum(action, self.low), self.high)
+        if space.dtype.kind != "f":
+            action = action.round()
+        dtype = space.dtype if numpy is np else narrow_type(space.dtype)
+        return action.reshape(-1, *space.shape).astype(dtype)
 
 
-def for_host(steps: TimeStep) -> tuple[Any, Any, Any]:  # all that `check_values` needs of them
-    stray = steps.report[STRAY].max() if STRAY in steps.report else -np.inf
-    return abs(steps.observation).sum(), abs(steps.reward).sum(), stray
+# ---- stored_spaces.py ----------------------------------------------------------------------------
+# Spaces as JSON, and whether a policy means the same on two of them.
+
+SPACE_ATTRIBUTES = ("dtype", "low", "high", "bounded_below", "bounded_above", "n", "nvec", "start")
 
 
-# ---- Sources of steps ----------------------------------------------------------------------------
+def describe_space(part: Any) -> Any:
+    """A `default` for json.dumps. Numbers become text, since JSON has no infinity."""
+    if not isinstance(part, spaces.Space):
+        return np.array(part, str).tolist()
+    if isinstance(part, spaces.Dict):  # JSON's own keys are all text, and a Dict's need not be.
+        keys = [key.item() if isinstance(key, np.generic) else key for key in part]
+        members = {str(key): member for key, member in part.items()}
+        return {"spaces": members, "keys": [repr(key) for key in keys]}
+    if isinstance(part, spaces.Tuple):
+        return {"spaces": part.spaces}
+    return {name: getattr(part, name) for name in SPACE_ATTRIBUTES if hasattr(part, name)}
+
+
+def read_dict_keys(stored: Record) -> list[Any]:
+    if "keys" in stored:
+        return [ast.literal_eval(key) for key in stored["keys"]]
+    keys = list(stored["spaces"])
+    if all(key.lstrip("-").isdigit() for key in keys) and sorted(keys) != sorted(keys, key=int):
+        raise ValueError("it does not say whether its keys are numbers or text")
+    return keys
+
+
+def read_box(stored: Record, dtype: np.dtype) -> spaces.Box:
+    low = np.array(stored["low"])
+    high = np.array(stored["high"])
+    if dtype.kind == "b":
+        low = low == "True"
+        high = high == "True"
+    box = spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype.type)
+    for side in {"bounded_below", "bounded_above"} & stored.keys():
+        setattr(box, side, np.array(stored[side]) == "True")
+    return box
+
+
+def read_space(stored: Record) -> spaces.Space:
+    """The reverse of `describe_space`."""
+    members = stored.get("spaces")
+    if isinstance(members, dict):
+        pairs = zip(read_dict_keys(stored), map(read_space, members.values()), strict=True)
+        return spaces.Dict(list(pairs))
+    if members is not None:
+        return spaces.Tuple(map(read_space, members))
+    dtype = np.dtype(stored["dtype"])
+    if "low" in stored:
+        return read_box(stored, dtype)
+    sizes = np.array(stored.get("nvec", stored.get("n"))).astype(int)
+    if "start" not in stored:
+        return spaces.MultiBinary(sizes.tolist())
+    start = np.array(stored["start"]).astype(int)
+    if "nvec" in stored:
+        return spaces.MultiDiscrete(sizes, dtype.type, start=start)
+    return spaces.Discrete(int(sizes), start=int(start), dtype=dtype.type)
+
+
+def have_same_actions(first: SpaceMap, second: SpaceMap) -> bool:
+    """Whether each output of a network stands for the same action in both."""
+    if (first.action_choices is None) != (second.action_choices is None):
+        return False
+    if not np.array_equal(first.bounded, second.bounded):
+        return False
+    pairs = [(first.scale.centre, second.scale.centre), (first.scale.reach, second.scale.reach)]
+    slack = 1e-5 * np.abs(first.scale.reach)  # One may have its bounds in 64 bits.
+    are_close = all(np.all(np.abs(one - other) <= slack) for one, other in pairs)
+    return are_close and (first.action_choices is None or np.array_equal(first.high, second.high))
+
+
+def layout_of(space: Any) -> list[tuple[str, int, list[int]]]:
+    """Each part's name and size, and the values at which its categories start."""
+    layout = []
+    for name, leaf, _ in parts(space, space):
+        starts = bounds(leaf)[0].tolist() if isinstance(leaf, CATEGORY_SPACES) else []
+        layout.append((name.replace("'", ""), spaces.flatdim(leaf), starts))
+    return layout
+
+
+def have_same_observations(first: SpaceMap, second: SpaceMap) -> bool:
+    """A plain vector may stand for a space with parts, as one simulator's does for another's."""
+    if first.observation_shape != second.observation_shape:
+        return False
+    both = [first.observation_space, second.observation_space]
+    if any(isinstance(space, spaces.Box) for space in both):
+        return True
+    return layout_of(both[0]) == layout_of(both[1])
+
+
+def one_line(space: Any, width: int = 100) -> str:
+    return " ".join(str(space).split())[:width]
+
+
+def require_same_meaning(trained: SpaceMap, played: SpaceMap, whose: str) -> None:
+    """A policy that is stretched to other bounds, or fed other keys, is another policy."""
+    require(
+        have_same_observations(trained, played),
+        f"{whose} does not fit this task: it learned on {one_line(trained.observation_space, 300)}"
+        f", and would see {one_line(played.observation_space, 300)}.",
+    )
+    require(
+        have_same_actions(trained, played),
+        f"{whose} does not fit this task: it learned to act in {one_line(trained.action_space)}, "
+        f"and its actions would mean something else in {one_line(played.action_space)}. A wrapper "
+        "can give the task the actions that it had.",
+    )
+
+
+# ---- faults.py -----------------------------------------------------------------------------------
+# What an environment did wrong, as a sentence that names it.
+
+LOST_WORKER_ERRORS = (EOFError, BrokenPipeError, ConnectionResetError)  # what its pipe raises
+OLD_GYM_SIGNS = r"expected 5, got 4|(reset|lambda>)\(\).* argument '(seed|options)'"
+OLD_GYM_CLAUSE = (
+    "it has the old Gym interface. Give it Gymnasium's: reset(seed, options) returns observation, "
+    "info, and step returns observation, reward, terminated, truncated, info"
+)
+
+
+class EnvironmentFailed(RunError):
+    """It raised, died or gave what cannot be learned from. What was learned before is sound."""
+
+
+class EnvironmentMisused(UsageError):
+    """It does not keep its interface, or cannot be made as asked."""
+
+
+class EnvironmentFault(NamedTuple):
+    """An exception as data, which can leave a worker process."""
+
+    clause: str  # what the environment did
+    trace: str | None  # None if it broke its interface, where a traceback would not help
+
+
+class FaultFound(Exception):
+    """Carries a fault to the place that knows which environment had it, and when."""
+
+    def __init__(self, clause: str, trace: str | None = "") -> None:
+        super().__init__(clause)
+        self.fault = EnvironmentFault(clause, trace)
+
+
+def describe_fault(error: BaseException) -> EnvironmentFault:
+    if isinstance(error, FaultFound):
+        return error.fault
+    if re.search(OLD_GYM_SIGNS, str(error)):
+        return EnvironmentFault(OLD_GYM_CLAUSE, trace=None)
+    if isinstance(error, UsageError):
+        return EnvironmentFault(str(error), trace=None)
+    if isinstance(error, jax.errors.JAXTypeError):
+        clause = f"it needs jax.numpy and jnp.where, for NumPy and `if` ({error!s:.150})"
+        return EnvironmentFault(clause, trace=None)
+    return EnvironmentFault(f"raised {error!r}", "".join(traceback.format_exception(error)))
+
+
+@contextlib.contextmanager
+def blaming(env_id: str, when: str, refusal: str | None = None) -> Iterator[None]:
+    """Any exception is the environment's. With a `refusal`, it is a mistake in the call."""
+    try:
+        yield
+    except (EnvironmentFailed, EnvironmentMisused):
+        raise
+    except LOST_WORKER_ERRORS as error:
+        message = f"{env_id}: a worker process died {when}. It left {error!r}."
+        raise EnvironmentFailed(message) from error
+    except (Exception, SystemExit) as error:
+        clause, trace = describe_fault(error)
+        if refusal or trace is None:
+            opening = refusal or f"Cannot use {env_id}"
+            raise EnvironmentMisused(f"{opening}: {clause}.") from error
+        raise EnvironmentFailed(f"{trace}The environment {env_id} {clause} {when}.") from error
+
+
+# ---- steps.py ------------------------------------------------------------------------------------
+# From Gymnasium's five values to a TimeStep, and the checks of what is in one.
+
+LARGEST_VALUE = 1e19  # float32 cannot square more
+# Keys of a report that are notes on a single step, and no part of an episode's record.
+STRAY_NOTE = "value outside its space"
+BROKEN_NOTE = "ended on a value that is not finite"
+
+
+class RawStep(NamedTuple):
+    """What a vector of environments gives, in Gymnasium's order."""
+
+    observation: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: dict[str, Any]
+
+
+def info_keys(flags: Flags) -> dict[str, str]:
+    """The key in `info` of each value that is logged, by its name in a report."""
+    last_values = {key: key for key in ["is_success", *flags.log_info]}
+    return last_values | {f"{key}_sum": key for key in flags.log_info_sum}
+
+
+def read_info(info: dict[str, Any], key: str, batch: tuple[int, ...] = ()) -> Any:
+    """One number for each environment, or NaN where there is none. a/b is a nested key."""
+    value: Any = info
+    is_given = True
+    for name in [key] if key in info else key.split("/"):
+        if not isinstance(value, dict) or value.get(name) is None:
+            return math.nan
+        is_given = value.get(f"_{name}", True)  # how a vector marks the copies that gave it
+        value = value[name]
+    if isinstance(value, dict | str) or np.size(value) != math.prod(batch):
+        found = [f"{key}/{name}" for name in value] if isinstance(value, dict) else value
+        raise UsageError(f"its info {key} is no single number but {found!r:.200}. Log one part")
+    numpy = jnp if isinstance(value, Array) else np
+    return numpy.where(is_given, numpy.asarray(value, np.float32).reshape(batch), np.nan)
+
+
+def find_strays(mapping: SpaceMap, observation: Any, size: int) -> Any:
+    """For each environment, a category that is outside its space, or else minus infinity."""
+    strays = None
+    for _, space, value in parts(mapping.observation_space, observation):
+        if isinstance(space, CATEGORY_SPACES):
+            numpy = value.__array_namespace__()
+            low, high = bounds(space)
+            indices = value.reshape(size, -1)
+            is_outside = (indices < low) | (indices > high)
+            largest = numpy.where(is_outside, indices, -np.inf).max(axis=1).astype("float32")
+            strays = largest if strays is None else numpy.maximum(strays, largest)
+    return strays
+
+
+def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str]) -> TimeStep:
+    """On NumPy's arrays or JAX's. `keys` says which info values go into the report."""
+    numpy = raw.reward.__array_namespace__()
+    batch = raw.reward.shape[:1]
+    require((raw.reward.size,) == batch, "its reward is no single number")
+    if "action_mask" in raw.info:
+        warn_once("The environment's action_mask is ignored: any action may be chosen.")
+    reward = raw.reward.ravel().astype("float32")
+    terminated = raw.terminated.ravel().astype(bool)
+    truncated = raw.truncated.ravel().astype(bool)
+    done = terminated | truncated
+    observation = mapping.encode(raw.observation, batch)
+
+    zeros = numpy.zeros(batch, "float32")
+    report = {name: zeros + read_info(raw.info, key, batch) for name, key in keys.items()}
+    report["return"] = reward
+    # No action follows an episode's last observation, whose step counter may pass its space.
+    strays = find_strays(mapping, raw.observation, *batch)
+    if strays is not None:
+        report[STRAY_NOTE] = numpy.where(done, -np.inf, strays).astype("float32")
+    # Physics that blows up may end its episode. The value of a terminal observation is unused.
+    if not mapping.has_images:
+        is_broken = terminated & ~(abs(observation) < LARGEST_VALUE).all(axis=1)
+        observation = numpy.where(is_broken[:, None], 0, observation)
+        report[BROKEN_NOTE] = is_broken.astype("float32")
+    return TimeStep(
+        observation=observation,
+        reward=reward,
+        terminated=terminated,
+        truncated=truncated,
+        valid=numpy.ones_like(done),
+        game_over=done,
+        report=report,
+    )
+
+
+def first_raw_step(observation: Any, size: int, info: dict[str, Any] | None = None) -> RawStep:
+    """What a reset gives, in the form of a step."""
+    zeros = np.zeros(size)
+    return RawStep(observation, reward=zeros, terminated=zeros, truncated=zeros, info=info or {})
+
+
+class Magnitudes(NamedTuple):
+    """All that the host needs to know of some steps, to tell whether they were sound."""
+
+    observation: Any
+    reward: Any
+    stray: Any
+
+    @staticmethod
+    def of(steps: TimeStep) -> Magnitudes:
+        strays = steps.report.get(STRAY_NOTE)
+        return Magnitudes(
+            observation=abs(steps.observation).sum(),
+            reward=abs(steps.reward).sum(),
+            stray=-np.inf if strays is None else strays.max(),
+        )
+
+    def check(self, observation_space: Any) -> None:
+        for name in ("observation", "reward"):
+            size = float(getattr(self, name))
+            if not size < LARGEST_VALUE:
+                kind = "huge" if math.isfinite(size) else "non-finite"
+                raise FaultFound(f"gave a {kind} {name}")
+        if self.stray > -math.inf:
+            raise FaultFound(f"gave the observation {self.stray:g}, outside {observation_space},")
+
+
+# ---- user_code.py --------------------------------------------------------------------------------
+# The modules that settings name: importing them, finding their files, and hashing them.
+
+
+def search_working_folder() -> None:
+    """Last, so that nothing in it stands in for a library."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
 def import_name(name: str, remedy: str = "Install it, or put it in this folder.") -> Any:
-    sys.path += {os.getcwd()} - set(sys.path)
+    """A module, or module:attribute."""
+    search_working_folder()
     try:
         return pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"Cannot import {name} ({error}). {remedy}") from error
 
 
+def wrapper_path(wrapper: str) -> str:
+    """module:Class, which may also be written module.Class."""
+    return wrapper if ":" in wrapper else ":".join(wrapper.rsplit(".", 1))
+
+
+def locate_module(module: str) -> list[Path]:
+    """The file or folder of each package on the way to a module, and then its own. Nothing is run.
+
+    The list ends early if one of them is not found.
+    """
+    search_working_folder()
+    top, *inner = module.split(".")
+    spec = None
+    with contextlib.suppress(ValueError, ImportError):
+        spec = importlib.util.find_spec(top)
+    places = []
+    while spec:
+        folders = list(spec.submodule_search_locations or [])
+        places += [spec.origin] if spec.has_location and spec.origin else folders[:1]
+        if not inner:
+            break
+        spec = importlib.machinery.PathFinder.find_spec(inner.pop(0), folders)
+    return [Path(place).absolute() for place in places]
+
+
+def imported_by(module: str, file: Path) -> list[str]:
+    """The names in a file's import statements, any of which may be a module."""
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    names = []
+    with contextlib.suppress(SyntaxError, ImportError):  # Importing it will say what is wrong.
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    return names
+
+
+def is_library(module: str, file: Path) -> bool:
+    top = module.partition(".")[0]
+    is_installed = bool({"site-packages", "dist-packages"} & set(file.parts))
+    return is_installed or top == "jitrl" or top in sys.stdlib_module_names
+
+
+def hash_own_modules(modules: Iterable[str]) -> dict[str, str]:
+    """By name, for those that are the user's own, and for their own that they import in turn."""
+    hashes = {}
+    seen = set()
+    waiting = list(modules)
+    while waiting:
+        module = waiting.pop()
+        if module in seen:
+            continue
+        seen.add(module)
+        places = locate_module(module)
+        is_found = len(places) == module.count(".") + 1 and places[-1].suffix == ".py"
+        if is_found and not is_library(module, places[-1]):
+            hashes[module] = hashlib.sha256(places[-1].read_bytes()).hexdigest()[:12]
+            waiting += imported_by(module, places[-1])
+    return dict(sorted(hashes.items()))
+
+
+# ---- trust.py ------------------------------------------------------------------------------------
+# A run folder is data. What its settings name is checked before it is imported or called.
+
+NAMING_SETTINGS = ("env_id", "eval_env_id", "env_wrappers", "env_kwargs", "eval_env_kwargs")
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(part)
+
+
+def modules_named(settings: Record) -> Iterator[tuple[str, str, str]]:
+    """Each setting that has a module:name in it, with that text and its module."""
+    for setting in NAMING_SETTINGS:
+        for text in texts_in(settings.get(setting)):
+            path = wrapper_path(text) if setting == "env_wrappers" else text
+            is_argument = setting.endswith("kwargs")
+            if ":" in path and (not is_argument or re.fullmatch(r"[\w.]+:[\w.]+", path)):
+                yield setting, path, path.partition(":")[0]
+
+
+def is_run_or_grid(folder: Path) -> bool:
+    is_run = {"algorithm", "settings"} <= read_json(folder / "config.json").keys()
+    return is_run or (folder / ".scripts").is_dir() or (folder / ".driver.lock").exists()
+
+
+def lies_in_stored_folder(path: Path) -> bool:
+    return any(map(is_run_or_grid, [path, *path.parents]))
+
+
+def came_with_run(module: str, run: Path) -> bool:
+    """Whether a module lies in a stored folder, or in a package that also holds the run."""
+    places = locate_module(module)
+    if any(lies_in_stored_folder(place) for place in places):
+        return True
+    packages = [place.parent if place.name == "__init__.py" else place for place in places]
+    return any(run.resolve().is_relative_to(package.resolve()) for package in packages)
+
+
+def is_environment_class(found: Any) -> bool:
+    return inspect.isclass(found) and hasattr(found, "reset") and hasattr(found, "step")
+
+
+def is_of_its_kind(setting: str, path: str) -> bool:
+    """A Gymnasium id is no attribute of its module, and is made by the registry."""
+    if setting == "env_wrappers":
+        found = import_name(path)
+        return inspect.isclass(found) and issubclass(found, gymnasium.Env)
+    module, _, name = path.rpartition(":")
+    if setting.endswith("kwargs") or not hasattr(import_name(module), name.partition(".")[0]):
+        return True
+    return name in gymnasium.registry or is_environment_class(import_name(path))
+
+
+def require_trusted(run: Path, stored: Record, given: Record) -> None:
+    """Refuse the code that stored settings would bring in, unless the user has named it too."""
+    named = {module for _, _, module in modules_named(given)}
+    for setting, path, module in modules_named(stored):
+        if module in named:
+            continue
+        opening = f"{run} names {path}"
+        remedy = f"If you trust it, give it yourself with {as_flag(setting)}."
+        is_program = module.partition(".")[0] in sys.stdlib_module_names or "__main__" in module
+        require(not is_program, f"{opening}, which is no environment's module. {remedy}")
+        require(not came_with_run(module, run), f"{opening}, which came with it. {remedy}")
+        require(is_of_its_kind(setting, path), f"{opening}, which is no such class. {remedy}")
+    for setting in {"env_kwargs", "eval_env_kwargs"} & stored.keys():
+        for text in set(texts_in(stored[setting])) - set(texts_in(given)):
+            # A simulator may unpickle the files that it is pointed to.
+            is_stored_file = os.path.exists(text) and lies_in_stored_folder(Path(text).absolute())
+            remedy = f"If you trust it, give it yourself with {as_flag(setting)}."
+            require(not is_stored_file, f"{run} names {text}, which came with it. {remedy}")
+
+
+# ---- sources/protocol.py -------------------------------------------------------------------------
+# What the rest of the runtime may ask of a source of steps.
+
+
+class Source(Protocol):
+    """A vector of one library's environments. An episode's reset takes a step of its own."""
+
+    name: ClassVar[str]  # as --env-backend has it
+    is_pure: ClassVar[bool] = False  # all its state is arrays, so its programs serve any run
+    steps_in_python: ClassVar[bool] = False  # and so can skip steps, and repeat actions itself
+    takes_wrappers: ClassVar[bool] = False
+
+    mapping: SpaceMap
+    episode_limit: int | None
+    frame_rate: float  # steps in a real second
+    envs: Any = None  # the library's own vector, if there is one
+
+    def __init__(self, flags: Flags, seed: int, options: Record) -> None: ...
+
+    @staticmethod
+    def ids_like(env_id: str) -> Collection[str]:
+        """Those that it serves, as far as they could be this one."""
+
+    @staticmethod
+    def most_envs(flags: Flags) -> int:
+        return 2**14
+
+    @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        """Words that presets may name, such as ["mujoco", "dmc"]."""
+        return []
+
+    @staticmethod
+    def defaults_of(env_id: str) -> Record:
+        """The flags that the task itself asks for. A preset beats them."""
+        return {}
+
+    @staticmethod
+    def modules_behind(env_id: str) -> list[str]:
+        """Those that hold the task's code, if the id does not name them."""
+        return []
+
+    @staticmethod
+    def check_new_run(flags: Flags) -> None:
+        """Refuse, before anything is built, a task that this source is known to get wrong."""
+        return None
+
+    def reset(self, seed: int) -> tuple[Any, Any]:
+        """The simulator's part of an EnvState, and the observations as the library gives them."""
+
+    def step(self, simulator: Any, action: Array, active: Array | None) -> tuple[Any, TimeStep]:
+        """Inside compiled code. Environments that are not `active` stay as they are."""
+
+    def draw(self, simulator: Any) -> Any:
+        """The first environment's picture."""
+
+    def try_out(self, seed: int) -> None:
+        """Before a new run, find the mistakes that a first step shows."""
+        return None
+
+    def call(self, compiled: Callable, *inputs: Any) -> Any:
+        """Run a program that steps these environments."""
+        return compiled(*inputs)
+
+    def raise_fault(self) -> None:
+        """Raise what an environment raised inside compiled code, if one did."""
+        return None
+
+    def save_state(self) -> Any:
+        """What should outlast a resume, such as a curriculum's level, or None."""
+        return None
+
+    def load_state(self, state: Any) -> None:
+        """Take back what `save_state` gave."""
+        return None
+
+    def close(self) -> None:
+        """Release the simulators."""
+        return None
+
+
+def tag_array(array: np.ndarray) -> Record:
+    """A `default` for json.dumps."""
+    return {"__array__": array.tolist(), "dtype": array.dtype.str}
+
+
+def untag(entry: Record) -> Any:
+    """An `object_hook` for json.loads: arrays, and the literals of Python that JSON lacks."""
+    if "__array__" in entry:
+        return np.array(entry["__array__"], entry["dtype"])
+    if "__literal__" in entry:
+        return ast.literal_eval(entry["__literal__"])
+    return entry
+
+
+def environment_options(flags: Flags) -> Record:
+    """A copy of --env-kwargs, as the environment gets them."""
+    return json.loads(json.dumps(flags.env_kwargs), object_hook=untag)
+
+
+# ---- sources/envpool_source.py -------------------------------------------------------------------
+# envpool: C++ simulators on CPU threads, called from compiled code.
+
+NO_EPISODE_LIMIT = 2**31 - 1  # as envpool writes it
+FAMILIES_WITHOUT_LIMIT = ("jumanji", "procgen")  # They announce one, and play on past it.
+ENVPOOL_FRAME_RATES = {  # steps in a real second, by family and id. The first match counts.
+    "dmc (Acrobot|Cartpole|Cheetah|Manip|Stacker)": 100,
+    "dmc (Humanoid[RSW]|Walker)": 40,
+    "gym (Hopper|Walker)": 125,
+    "dmc Dog|gym Humanoid": 66.7,
+    "dmc (Lqr|Swimmer)": 33.3,
+    "dmc Fish|gym (InvertedPendulum|Swimmer)": 25,
+    "dmc|box2d|gym Reacher|.* CartPole": 50,
+    "gym |.* Pendulum": 20,
+    "atari": 15,
+    ".* Acrobot": 5,
+    "": 30,
+}
+
+
 def import_envpool() -> Any:
-    with suppress(OSError):  # Without this, envpool 1.2.5 exits when MuJoCo renders.
+    with contextlib.suppress(OSError):  # Without this, envpool 1.2.5 exits when MuJoCo renders.
         ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
     return import_name("envpool", "Install it, libegl1 and libopengl0, or change --env-backend.")
 
 
-def find_jax_class(env_id: str) -> Any:
-    """A package offers one class under an id, or a mapping of many under the start of a/b."""
-    offer, _, task = env_id.partition("/")
-    path = JAX_ENVS[offer].value if offer in JAX_ENVS.names else env_id
-    found = import_name(path) if ":" in path else type(import_name("gymnax").make(path)[0])
-    return found[task] if task else found
+class EnvpoolState(NamedTuple):
+    handle: Array  # which puts the calls in order
+    overdue: Array | None  # the episodes that we have ended, where envpool would not
 
 
-def find_family(env_id: str, backend: str) -> list[str]:  # such as ["box2d"] or ["mujoco", "dmc"]
-    if backend == "envpool":
-        return import_envpool().registration.registry.specs[env_id][0].split(".")[1:]
-    return [getattr(find_jax_class(env_id), "family", "")] if backend == "jax" else []
+class EnvpoolSource(Source):
+    name = "envpool"
 
-
-def find_backend(env_id: str, backend: str) -> Any:  # the source that will serve this id
-    (module, _, name), offer = env_id.rpartition(":"), env_id.partition("/")[0]
-    if module:
-        import_name(env_id if backend == "jax" else module)
-    known = {} if backend == "envpool" else dict.fromkeys(gymnasium.registry, "gymnasium")
-    if offer in JAX_ENVS.names and isinstance(tasks := find_jax_class(offer), dict):
-        known = dict.fromkeys((f"{offer}/{task}" for task in tasks), "jax")
-    elif backend == "jax":
-        if name not in (known := dict.fromkeys([name] if module else JAX_ENVS.names, "jax")):
-            remedy = f"Install it, or give module:Class or one of {[*known]}."
-            known |= dict.fromkeys(import_name("gymnax", remedy).registered_envs, "jax")
-    elif backend == "envpool" or (backend == "auto" and not module):
-        known |= dict.fromkeys(import_envpool().list_all_envs(), "envpool")
-    if name not in known:
-        spellings, where = {n.lower(): n for n in known}, f" for {backend}" * (backend != "auto")
-        nearest = [spellings[n] for n in difflib.get_close_matches(name.lower(), spellings, 3, 0)]
-        raise UsageError(f"Unknown environment {name!r}{where}. Nearest: {', '.join(nearest)}.")
-    return known[name]
-
-
-def describe_fault(error: BaseException) -> Any:  # a sentence, and a traceback or None for a misuse
-    if re.search(r"expected 5, got 4|(reset|lambda>)\(\).* argument '(seed|options)'", str(error)):
-        return OLD_GYM, None
-    if isinstance(error, RunError | UsageError):
-        return (*error.args, None)[:2]
-    if isinstance(error, jax.errors.JAXTypeError):
-        return f"it needs jax.numpy and jnp.where, for NumPy and `if` ({error!s:.150})", None
-    return f"raised {error!r}", "".join(traceback.format_exception(error))
-
-
-@contextmanager
-def blaming(env_id: str, when: str, refusal: str = "") -> Iterator[None]:
-    try:  # An environment's fault ends the run, or with a `refusal` is a mistake in the call.
-        yield
-    except LOST_WORKER as error:
-        raise RunError(f"{env_id}: a worker process died {when}. It left {error!r}.") from error
-    except (Exception, SystemExit) as error:
-        text, trace = describe_fault(error)
-        require(trace is not None and not refusal, f"{refusal or f'Cannot use {env_id}'}: {text}.")
-        raise RunError(f"{trace}The environment {env_id} {text} {when}.") from error
-
-
-class EnvpoolSource(SpaceMap):  # C++ simulators on CPU threads, called from compiled code
     def __init__(self, flags: Flags, seed: int, options: Record) -> None:
         require(not options.get("batch_size"), "all must step together. Leave batch_size out")
         require("AutoReset" not in flags.env_id, "it resets too soon. Drop -AutoReset from the id")
-        if hasattr(os, "sched_getaffinity"):  # envpool would count cores that are not ours.
-            options.setdefault("num_threads", min(len(os.sched_getaffinity(0)), flags.num_envs))
-        make = import_envpool().make_gymnasium
-        self.envs = make(flags.env_id, num_envs=flags.num_envs, seed=seed, **options)
-        super().__init__(self.envs.observation_space, self.envs.action_space, flags)
-        self.name, self.seed = f"{find_family(flags.env_id, 'envpool')[-1]} {flags.env_id}", seed
-        self.limit = self.envs.config["max_episode_steps"] % (2**31 - 1)  # which stands for none
-        self.frame_rate = next(rate for rate, ids in FRAME_RATES if re.match(ids, self.name))
-        self.render, self.close = lambda _: self.envs.render(env_ids=[0])[0], self.envs.close
+        threads = {"num_threads": min(count_cores(), flags.num_envs)}  # It would count all cores.
+        self.envs = import_envpool().make_gymnasium(
+            flags.env_id, num_envs=flags.num_envs, seed=seed, **threads | options
+        )
+        players = self.envs.config["max_num_players"]
+        require(players == 1, f"it is a game for {players} players, and a run trains one")
+        self.mapping = SpaceMap(self.envs.observation_space, self.envs.action_space, flags)
+        self.num_envs = flags.num_envs
+        self.keys = info_keys(flags)
+        self.family = self.family_of(flags.env_id)[-1]
+
+        limit = self.envs.config["max_episode_steps"]
+        self.episode_limit = None if limit == NO_EPISODE_LIMIT else limit
+        self.ends_episodes = bool(self.episode_limit) and self.family in FAMILIES_WITHOUT_LIMIT
+        title = f"{self.family} {flags.env_id}"
+        matches = (rate for ids, rate in ENVPOOL_FRAME_RATES.items() if re.match(ids, title))
+        self.frame_rate = next(matches)
+
+        is_continuous = self.mapping.action_choices is None
+        self.action_type = self.mapping.action_space.dtype if is_continuous else "int32"
         with jax.enable_x64(True):  # envpool copies float64 into whatever buffer it is handed.
             self.handle, _, _, self.xla_step = self.envs.xla()
 
-    def reset(self) -> tuple[Any, Any]:
-        return self.handle, self.envs.reset()[0]
+    @staticmethod
+    def ids_like(env_id: str) -> Collection[str]:
+        return import_envpool().list_all_envs()
 
-    def step(self, handle: Array, action: Array, active: Array | None) -> tuple[Array, TimeStep]:
-        dtype = self.action_space.dtype if self.action_choices is None else "int32"
+    @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        module = import_envpool().registration.registry.specs[env_id][0]
+        return module.split(".")[1:]
 
-        def step_all(handle: Array, action: Array) -> Any:
-            with jax.enable_x64(True):
-                result = self.xla_step(handle, action.astype(dtype))
-                return jax.tree.map(lambda a: a.astype(a.dtype.name.replace("64", "32")), result)
+    @staticmethod
+    def check_new_run(flags: Flags) -> None:
+        version = importlib.metadata.version("envpool")
+        is_early = [int(number) for number in re.findall(r"\d+", version)] < [1, 2, 7]
+        is_finger = flags.env_id.startswith("Finger") and "dmc" in EnvpoolSource.family_of(
+            flags.env_id
+        )
+        require(
+            not (is_finger and is_early),
+            f"{flags.env_id} in envpool {version} is not dm_control's task: its contacts are 64 "
+            "times softer. envpool 1.2.7 has the real one, and needs Python 3.12 or later.",
+        )
 
-        def step_active(handle: Array, action: Array, active: Array) -> Any:
-            result = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes[1])
-            if (ids := np.flatnonzero(np.asarray(active)).astype("int32")).size:
-                rows = self.envs.step(np.asarray(action, dtype)[ids], ids)
-                for whole, part in zip(jax.tree.leaves(result), jax.tree.leaves(rows), strict=True):
-                    whole[ids] = part
-            return handle, result
+    def reset(self, seed: int) -> tuple[EnvpoolState, Any]:
+        """envpool takes its seed once, when it is made."""
+        overdue: Any = np.zeros(self.num_envs, bool) if self.ends_episodes else None
+        observation, _ = self.envs.reset()
+        return EnvpoolState(self.handle, overdue), observation
 
-        if active is None:
-            handle, result = step_all(handle, self.decode(action))
-        else:  # XLA cannot leave an environment out, so around episode ends Python steps them.
-            shapes = jax.eval_shape(step_all, handle, action := self.decode(action))
-            step_some = partial(io_callback, step_active, shapes, active=active)
-            handle, result = jax.lax.cond(active.all(), step_all, step_some, handle, action)
-        step, info = self.make_step(*result), result[-1]
-        if self.name.startswith("atari"):  # Whole games are reported, with scores not clipped.
-            step.report["return"] = info["reward"]
-            step = step._replace(game_over=(info["terminated"] > 0) | step.truncated)
-        return handle, step
+    def step_all(self, handle: Array, action: Array) -> tuple[Array, RawStep]:
+        with jax.enable_x64(True):
+            handle, result = self.xla_step(handle, action.astype(self.action_type))
+            narrowed = jax.tree.map(lambda array: array.astype(narrow_type(array.dtype)), result)
+        return handle, RawStep(*narrowed)
+
+    def step_some(
+        self, handle: Array, action: Array, active: Array, overdue: Array
+    ) -> tuple[Array, RawStep]:
+        """XLA cannot leave an environment out or reset one, so Python does, around episode ends."""
+        shapes = jax.eval_shape(self.step_all, handle, action)
+
+        def fill(whole: Any, ids: np.ndarray, rows: Any) -> None:
+            for array, part in zip(jax.tree.leaves(whole), jax.tree.leaves(rows), strict=True):
+                array[ids] = part
+
+        def on_host(handle: Array, action: Array, active: Array, overdue: Array) -> Any:
+            raw = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes[1])
+            stepped = np.flatnonzero(np.asarray(active) & ~np.asarray(overdue)).astype("int32")
+            restarted = np.flatnonzero(np.asarray(active) & np.asarray(overdue)).astype("int32")
+            if stepped.size:
+                actions = np.asarray(action, self.action_type)[stepped]
+                fill(raw, stepped, self.envs.step(actions, stepped))
+            if restarted.size:
+                fill((raw.observation, raw.info), restarted, self.envs.reset(restarted))
+            return handle, raw
+
+        return io_callback(on_host, shapes, handle, action, active, overdue)
+
+    def step(
+        self, simulator: EnvpoolState, action: Array, active: Array | None
+    ) -> tuple[EnvpoolState, TimeStep]:
+        action = self.mapping.decode(action)
+        everyone = jnp.ones(self.num_envs, bool)
+        is_plain = active is None and simulator.overdue is None
+        active = everyone if active is None else active
+        overdue = ~everyone if simulator.overdue is None else simulator.overdue
+        if is_plain:
+            handle, raw = self.step_all(simulator.handle, action)
+        else:
+            handle, raw = jax.lax.cond(
+                (active & ~overdue).all(),
+                lambda: self.step_all(simulator.handle, action),
+                lambda: self.step_some(simulator.handle, action, active, overdue),
+            )
+        simulator = simulator._replace(handle=handle)
+
+        if self.ends_episodes:
+            is_late = raw.info["elapsed_step"] >= self.episode_limit
+            is_late &= ~(raw.terminated | raw.truncated)
+            raw = raw._replace(truncated=raw.truncated | is_late)
+            simulator = simulator._replace(overdue=jnp.where(active, is_late, overdue))
+        step = make_step(self.mapping, raw, self.keys)
+        if self.family == "atari":  # Whole games are reported, with scores that are not clipped.
+            step = step._replace(
+                report=step.report | {"return": raw.info["reward"]},
+                game_over=(raw.info["terminated"] > 0) | step.truncated,
+            )
+        return simulator, step
+
+    def draw(self, simulator: EnvpoolState) -> Any:
+        return self.envs.render(env_ids=[0])[0]
+
+    def close(self) -> None:
+        self.envs.close()
 
 
-class Copy(gymnasium.Wrapper):
+# ---- sources/gymnasium_copy.py -------------------------------------------------------------------
+# One copy of a Gymnasium environment, made to give exactly what its spaces declare.
+
+FAULT_KEY = "fault in a copy"  # of an info
+REWARD_SPACE = spaces.Box(0, 1, (), np.float64)  # Only its shape and type count.
+PLAIN_REWARDS = {float, int, np.float64, np.float32}  # which need no tidying
+
+
+def seed_global_streams(seed: int) -> None:
+    """Some environments draw on these."""
+    python_random.seed(seed)
+    np.random.seed(seed)
+
+
+def tidy_array(name: str, space: Any, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    """The array that a space declares, from anything that has one reading as it."""
+    shape = batch + space.shape
+    array = np.array(value)
+    is_numeric = array.dtype.kind in "biuf"
+    has_shape = array.squeeze().shape == tuple(size for size in shape if size != 1)
+    if is_numeric and has_shape:
+        converted = array.astype(space.dtype)
+        if space.dtype.kind == "f" or (converted == array).all():
+            return converted.reshape(shape)
+    raise UsageError(f"its {name} was {value!r:.80}. Give {space.dtype}, shape {shape}")
+
+
+def tidy_observation(mapping: SpaceMap, observation: Any, batch: tuple[int, ...] = ()) -> Any:
+    space = mapping.observation_space
+    is_array = type(observation) is np.ndarray and space.shape is not None
+    if is_array and observation.shape == batch + space.shape and observation.dtype == space.dtype:
+        return observation
+    leaves = [tidy_array(*part, batch) for part in parts(space, observation)]
+    return jax.tree.unflatten(jax.tree.structure(mapping.blank), leaves)
+
+
+def require_no_statistics(env: Any) -> None:
+    """A wrapper's running statistics are saved nowhere, and would start anew in each evaluation."""
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        require(
+            not {"obs_rms", "return_rms"} & vars(env).keys(),
+            f"its wrapper {type(env).__name__} keeps running statistics, which a run can neither "
+            "save nor hand to its evaluation. Leave it out: the learner normalises by itself",
+        )
+        env = env.env
+
+
+class TidyCopy(gymnasium.Wrapper):
     """Gives only what its space declares and the info to log, and hands on a fault as data."""
 
-    def __init__(self, spec: Any, flags: Flags, options: Record, seed: int, parent: int) -> None:
-        if is_worker := os.getpid() != parent:  # SIGTERM is for the run and this one's children.
-            random.seed(seed), np.random.seed(seed)
+    def __init__(self, spec: EnvSpec, flags: Flags, options: Record, seed: int, parent: int):
+        self.is_worker = os.getpid() != parent
+        if self.is_worker:  # SIGTERM is for the run, and for this copy's own children.
+            seed_global_streams(seed)
             signal.signal(signal.SIGTERM, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-        spec = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)  # for speed
-        env = gymnasium.make(spec, **options)
-        for name in flags.env_wrappers:
-            env = import_name(name if ":" in name else ":".join(name.rsplit(".", 1)))(env)
+        unchecked = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
+        env = gymnasium.make(unchecked, **options)
+        self.episode_limit = env.spec and env.spec.max_episode_steps
+        for wrapper in flags.env_wrappers:
+            env = import_name(wrapper_path(wrapper))(env)
+            self.episode_limit = env.spec and env.spec.max_episode_steps
         super().__init__(env)
-        self.is_worker, self.limit = is_worker, env.spec and env.spec.max_episode_steps
-        self.map = SpaceMap(env.observation_space, env.action_space, flags)
-        self.form = env.observation_space.shape, env.observation_space.dtype
+        if not flags.resume:  # A run that began with such a wrapper may go on as it was.
+            require_no_statistics(env)
+        self.mapping = SpaceMap(env.observation_space, env.action_space, flags)
+        self.repeats = flags.action_repeat
+        self.keys = info_keys(flags)
 
-    def tidy(self, name: str, space: Any, value: Any) -> np.ndarray:  # or refuse to damage it
-        array, shape = np.array(value), tuple(size for size in space.shape if size != 1)
-        fits = array.dtype.kind in "biuf" and array.squeeze().shape == shape
-        if fits and (space.dtype.kind == "f" or (array.astype(space.dtype) == array).all()):
-            return array.astype(space.dtype).reshape(space.shape)
-        raise UsageError(f"its {name} was {value!r:.80}. Give {space.dtype}, shape {space.shape}")
-
-    def observe(self, seen: Any) -> Any:
-        if type(seen) is np.ndarray and (seen.shape, seen.dtype) == self.form:
-            return seen
-        leaves = [self.tidy(*part) for part in parts(self.map.observation_space, seen)]
-        return jax.tree.unflatten(jax.tree.structure(self.map.blank), leaves)
-
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: Any) -> tuple[Any, Record]:
         try:
             result = self.env.reset(**arguments)
-            require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM)
-            return self.observe(result[0]), {}
+            require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM_CLAUSE)
+            return tidy_observation(self.mapping, result[0]), {}
         except BaseException as error:
-            return self.map.blank, {FAULT: describe_fault(error)}
+            return self.mapping.blank, {FAULT_KEY: tuple(describe_fault(error))}
 
-    def step(self, action: Any) -> Any:
-        total, numbers = 0.0, cast(Record, {})
+    def note_info(self, info: Record, numbers: Record) -> None:
+        """Add one step's values to those of the same action so far."""
+        for name, key in self.keys.items():
+            value = float(read_info(info, key))
+            if not math.isnan(value):
+                is_sum = name != key
+                numbers[name] = value + (numbers.get(name, 0) if is_sum else 0)
+        if "action_mask" in info:
+            numbers["action_mask"] = 1
+
+    def repeat_action(self, action: Any) -> RawStep:
+        total = 0.0
+        numbers: Record = {}
+        for _ in range(self.repeats):
+            observation, reward, terminated, truncated, info = self.env.step(action.copy())
+            if type(reward) not in PLAIN_REWARDS:
+                reward = tidy_array("reward", REWARD_SPACE, reward)
+            total += float(reward)
+            if info:
+                self.note_info(info, numbers)
+            if terminated or truncated:
+                break
+        return RawStep(
+            observation=tidy_observation(self.mapping, observation),
+            reward=total,
+            terminated=bool(terminated),
+            truncated=bool(truncated),
+            info=numbers,
+        )
+
+    def step(self, action: Any) -> RawStep:
         try:
-            for _ in range(self.map.flags.action_repeat):
-                observation, pay, terminated, truncated, info = self.env.step(action.copy())
-                total += float(pay if type(pay) in PLAIN else self.tidy("reward", REWARD, pay))
-                for name, key in self.map.keys.items() if info else ():
-                    if not math.isnan(value := float(self.map.read_info(info, key))):
-                        numbers[name] = value + (numbers.get(name, 0) if name != key else 0)
-                if terminated or truncated:
-                    break
-            numbers = numbers | {"action_mask": 1} if info and "action_mask" in info else numbers
-            return self.observe(observation), total, bool(terminated), bool(truncated), numbers
+            return self.repeat_action(action)
         except BaseException as error:
-            return self.map.blank, 0.0, False, False, {FAULT: describe_fault(error)}
+            fault = {FAULT_KEY: tuple(describe_fault(error))}
+            return RawStep(self.mapping.blank, 0.0, terminated=False, truncated=False, info=fault)
 
     def close(self) -> None:
         with surviving("Closing the environment"):
             self.env.close()
-        end_processes(psutil.Process().children() if self.is_worker else [])
+        if self.is_worker:
+            end_processes(psutil.Process().children())
 
 
-class GymnasiumSource(SpaceMap):  # a vector environment, called back from compiled code
+# ---- sources/gymnasium_source.py -----------------------------------------------------------------
+# Gymnasium: a vector of environments in Python, called back from compiled code.
+
+FAR_FROM_ZERO = 1e4  # From here on, float32 blurs the small changes in a value.
+SAME_STEP_KEYS = {"final_obs", "final_observation", "terminal_observation"}
+NEXT_STEP_CLAUSE = (
+    "its vector must reset in the step after an episode ends (AutoresetMode.NEXT_STEP)"
+)
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        import_name(module)
+    return gymnasium.spec(name)
+
+
+def make_copies(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> Any:
+    makers = [
+        partial(TidyCopy, spec, flags, options, seed + index, os.getpid())
+        for index in range(flags.num_envs)
+    ]
+    if not flags.async_envs:
+        return gymnasium.vector.SyncVectorEnv(makers, copy=False)
+    with hiding_signals():  # They are spawned, since a fork would copy the locks of JAX's threads.
+        return gymnasium.vector.AsyncVectorEnv(makers, context="spawn", daemon=False)
+
+
+def make_native_vector(spec: EnvSpec, flags: Flags, options: Record) -> Any:
+    if "ale_py" in str(spec.vector_entry_point):  # Its vector would clip the game's score.
+        options = {"reward_clipping": False} | options
+    with hiding_signals():
+        return gymnasium.make_vec(spec, flags.num_envs, **options)
+
+
+class GymnasiumSource(Source):
+    name = "gymnasium"
+    steps_in_python = True
+    takes_wrappers = True
+
     def __init__(self, flags: Flags, seed: int, options: Record) -> None:
-        spec, size = gymnasium.spec(flags.env_id.split(":")[-1]), flags.num_envs
-        copies = [partial(Copy, spec, flags, options, seed + n, os.getpid()) for n in range(size)]
-        needs_copies = flags.action_repeat > 1 or flags.async_envs or flags.env_wrappers
-        self.has_copies = bool(needs_copies or not spec.vector_entry_point)
-        make: Any = partial(gymnasium.vector.SyncVectorEnv, copies, copy=False)
-        if flags.async_envs:  # A fork would copy the locks of JAX's threads.
-            make = partial(gymnasium.vector.AsyncVectorEnv, copies, context="spawn", daemon=False)
-        elif not self.has_copies:  # Atari's own vector would clip the game's score.
-            unclipped: Record = {"reward_clipping": False} if "ale_py" in f"{spec}" else {}
-            make = partial(gymnasium.make_vec, spec, size, **unclipped | options)
+        spec = find_spec(flags.env_id)
+        needs_copies = flags.action_repeat > 1 or flags.async_envs or bool(flags.env_wrappers)
+        self.is_native = spec.vector_entry_point is not None and not needs_copies
         multiprocessing.resource_tracker.ensure_running()  # It would unblock signals as it starts.
-        hidden = SIGNALS if flags.async_envs or not self.has_copies else ()
-        with ExitStack() as stack:  # Ctrl-C reaches a process group. Workers leave it to the run.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, hidden)
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-            self.envs: Any = make()
-        mode = gymnasium.vector.AutoresetMode(self.envs.metadata.get("autoreset_mode", "NextStep"))
-        require(mode.name == "NEXT_STEP", "it must reset by AutoresetMode.NEXT_STEP")
-        super().__init__(self.envs.single_observation_space, self.envs.single_action_space, flags)
-        self.limit = options.get("max_episode_steps", spec.max_episode_steps)
-        if self.has_copies:
-            self.keys, self.limit = {name: name for name in self.keys}, self.envs.call("limit")[0]
+        if self.is_native:
+            self.envs = make_native_vector(spec, flags, options)
+            self.episode_limit = options.get("max_episode_steps", spec.max_episode_steps)
+            self.keys = info_keys(flags)
+            if not flags.resume:
+                require_no_statistics(self.envs)
+        else:
+            self.envs = make_copies(spec, flags, seed, options)
+            self.episode_limit = self.envs.call("episode_limit")[0]
+            self.keys = {name: name for name in info_keys(flags)}  # Each copy has read its own.
+
+        declared_mode = self.envs.metadata.get("autoreset_mode")
+        mode = gymnasium.vector.AutoresetMode(declared_mode or "NextStep")
+        require(mode.name == "NEXT_STEP", NEXT_STEP_CLAUSE)
+        self.is_mode_unknown = declared_mode is None
+        self.mapping = SpaceMap(
+            self.envs.single_observation_space, self.envs.single_action_space, flags
+        )
+        self.num_envs = flags.num_envs
+        self.frame_rate = self.envs.metadata.get("render_fps") or 30
+
         is_stock = str(spec.entry_point).startswith("gymnasium.") and "render_mode" not in options
         self.takes_any_thread = flags.async_envs or (is_stock and not flags.env_wrappers)
-        self.render, self.seed = lambda _: self.envs.render()[0], seed
-        self.frame_rate, self.is_serving = self.envs.metadata.get("render_fps") or 30, False
-        self.actions, self.steps = SimpleQueue[Any](), SimpleQueue[TimeStep]()
+        self.is_serving = False
+        self.actions: queue.SimpleQueue[np.ndarray | None] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[TimeStep] = queue.SimpleQueue()
         self.error: BaseException | None = None
 
-    def make_step(self, observation: Any, *result: Any) -> TimeStep:
-        if FAULT in result[-1]:
-            raise RunError(*next(filter(None, result[-1][FAULT])))
-        self.check_values(*for_host(step := super().make_step(observation, *result)))
+    @staticmethod
+    def ids_like(env_id: str) -> Collection[str]:
+        module = env_id.rpartition(":")[0]
+        if not module:
+            return gymnasium.registry
+        import_name(module)
+        return [f"{module}:{name}" for name in gymnasium.registry]
+
+    @staticmethod
+    def most_envs(flags: Flags) -> int:
+        return 2**10 if flags.async_envs else 2**14
+
+    @staticmethod
+    def modules_behind(env_id: str) -> list[str]:
+        spec = find_spec(env_id)
+        makers = filter(None, [spec.entry_point, spec.vector_entry_point])
+        return [
+            maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
+            for maker in makers
+        ]
+
+    def tidy_native(self, raw: RawStep) -> RawStep:
+        """What each single copy does for itself."""
+        batch = (self.num_envs,)
+        return RawStep(
+            observation=tidy_observation(self.mapping, raw.observation, batch),
+            reward=tidy_array("reward", REWARD_SPACE, raw.reward, batch),
+            terminated=np.asarray(raw.terminated),
+            truncated=np.asarray(raw.truncated),
+            info=raw.info,
+        )
+
+    def take(self, raw: RawStep) -> TimeStep:
+        require(isinstance(raw.info, dict), "its vector must give one info, a dict of arrays")
+        if FAULT_KEY in raw.info:
+            raise FaultFound(*next(filter(None, raw.info[FAULT_KEY])))
+        if self.is_native:
+            raw = self.tidy_native(raw)
+        step = make_step(self.mapping, raw, self.keys)
+        Magnitudes.of(step).check(self.mapping.observation_space)
         return step
 
-    def reset(self) -> tuple[Any, Any]:
-        (observation, info), zeros = self.envs.reset(seed=self.seed), np.zeros(self.envs.num_envs)
-        self.last = self.make_step(observation, zeros, zeros, zeros, info)
-        return None, observation
+    def reset(self, seed: int) -> tuple[None, Any]:
+        result = self.envs.reset(seed=seed)
+        require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM_CLAUSE)
+        observation, info = result
+        faults = {FAULT_KEY: info[FAULT_KEY]} if FAULT_KEY in info else {}
+        self.last = self.take(first_raw_step(observation, self.num_envs, faults))
+        return None, tidy_observation(self.mapping, observation, (self.num_envs,))
 
-    def serve(self, compiled: Callable, *inputs: Any) -> Any:
+    def step_vector(self, action: np.ndarray) -> TimeStep:
+        observation, reward, terminated, truncated, info = self.envs.step(
+            self.mapping.decode(action)
+        )
+        step = self.take(RawStep(observation, reward, terminated, truncated, info))
+        if self.is_mode_unknown:  # A step that only resets pays nothing, and ends nothing.
+            has_played = self.last.done & ((step.reward != 0) | step.done)
+            require(not (has_played.any() or SAME_STEP_KEYS & info.keys()), NEXT_STEP_CLAUSE)
+        return step
+
+    def try_out(self, seed: int) -> None:
+        """This also finds the values that are measured from an origin."""
+        _, observation = self.reset(seed)
+        for name, space, value in parts(self.mapping.observation_space, observation):
+            values = value.reshape(self.num_envs, -1).astype(float)
+            is_far = abs(values).min(axis=0) > FAR_FROM_ZERO
+            if isinstance(space, spaces.Box) and is_far.any():
+                self.mapping.flags.observation_origin[name] = (is_far * values[0]).tolist()
+        if not hasattr(self.envs, "state_dict"):  # What a vector remembers must be of training.
+            self.step_vector(np.zeros((self.num_envs, self.mapping.action_size), "int8"))
+
+    def step_on_host(self, action: np.ndarray) -> TimeStep:
+        """Compiled code cannot be left midway. After a fault or a signal, no step is valid."""
+        is_stopping = self.is_serving and STOP_REQUEST.is_made
+        if self.error is None and not is_stopping:
+            try:
+                self.last = self.step_vector(action)
+                return self.last
+            except BaseException as error:
+                self.error = error
+        return self.last._replace(valid=~self.last.valid)  # The last real one was valid.
+
+    def ask_for_step(self, action: Array) -> TimeStep:
+        """Called on one of XLA's threads."""
+        if self.takes_any_thread or not self.is_serving:  # That saves two changes of thread.
+            return self.step_on_host(np.asarray(action))
+        self.actions.put(np.asarray(action))
+        return self.answers.get()
+
+    def call(self, compiled: Callable, *inputs: Any) -> Any:
         """Many simulators work only on the thread that made them, so a helper runs the program."""
         with ThreadPoolExecutor(1) as helper:
             self.is_serving = True
             future = helper.submit(lambda: jax.block_until_ready(compiled(*inputs)))
             future.add_done_callback(lambda _: self.actions.put(None))
             while (action := self.actions.get()) is not None:
-                self.steps.put(self.step_on_host(action))
+                self.answers.put(self.step_on_host(action))
             self.is_serving = False
         return future.result()
 
-    def step(self, _: None, action: Array, active: None) -> tuple[None, TimeStep]:
-        def ask(action: Array) -> TimeStep:
-            if self.takes_any_thread or not self.is_serving:  # It saves two changes of thread.
-                return self.step_on_host(np.asarray(action))
-            self.actions.put(np.asarray(action))
-            return self.steps.get()
-
-        def fill(_: Any, buffers: TimeStep, action: Array) -> None:
-            for buffer, value in zip(*map(jax.tree.leaves, (buffers, ask(action))), strict=True):
+    def step(self, simulator: None, action: Array, active: Array | None) -> tuple[None, TimeStep]:
+        def fill(_context: Any, buffers: TimeStep, action: Array) -> None:
+            values = jax.tree.leaves(self.ask_for_step(action))
+            for buffer, value in zip(jax.tree.leaves(buffers), values, strict=True):
                 np.asarray(buffer)[...] = value
 
-        with suppress(UsageError):  # A CPU can lend its buffers. Copies would outlast many steps.
-            lend = import_name("jax.experimental.buffer_callback:buffer_callback")
-            if jax.default_backend() == "cpu":
-                return None, lend(fill, self.last, has_side_effect=True)(action)
-        return None, io_callback(ask, self.last, action)
+        if jax.default_backend() == "cpu":  # It can lend its buffers. Copies outlast many steps.
+            return None, buffer_callback(fill, self.last, has_side_effect=True)(action)
+        return None, io_callback(self.ask_for_step, self.last, action)
 
-    def step_on_host(self, action: np.ndarray) -> TimeStep:
-        try:  # Compiled code cannot be left midway: after a fault it gets steps that are not valid.
-            if self.error is None and not (self.is_serving and STOP_SIGNALS):
-                self.last = self.make_step(*self.envs.step(self.decode(action)))
-                return self.last
-        except BaseException as error:
-            self.error = error
-        return self.last._replace(valid=~self.last.valid)
+    def raise_fault(self) -> None:
+        if self.error:
+            raise self.error
 
-    def close(self) -> None:  # After losing a worker, Gymnasium's own would raise or wait for ever.
+    def draw(self, simulator: None) -> Any:
+        return self.envs.render()[0]
+
+    def save_state(self) -> Any:
+        return self.envs.state_dict() if hasattr(self.envs, "state_dict") else None
+
+    def load_state(self, state: Any) -> None:
+        self.envs.load_state_dict(state)
+
+    def close(self) -> None:
+        """After losing a worker, Gymnasium's own close would raise, or wait for ever."""
         vector = self.envs.unwrapped
-        workers = vector.processes if isinstance(vector, gymnasium.vector.AsyncVectorEnv) else []
-        if not workers or vector._state.name == "DEFAULT":  # No call is under way.
-            with surviving("Closing the environment"), suppress(*LOST_WORKER):
+        is_async = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
+        is_in_a_call = is_async and vector._state.name != "DEFAULT"
+        if not is_in_a_call:
+            with surviving("Closing the environment"), contextlib.suppress(*LOST_WORKER_ERRORS):
                 self.envs.close()
-        end_processes([worker for worker in workers if worker.is_alive()])
+        if is_async:
+            end_processes(worker for worker in vector.processes if worker.is_alive())
         vector.closed = True  # or its finaliser would try again
 
 
-class JaxSource(SpaceMap):  # an environment with gymnax's interface, vectorised on the device
+# ---- sources/jax_source.py -----------------------------------------------------------------------
+# JAX: an environment with gymnax's interface, vectorised on the device.
+
+TRIAL_STEPS = 2100  # for which a user's class is played at random: two episodes of most tasks
+JAX_PROTOCOL = (
+    "step must return observation, state, reward, terminated, truncated, info, reset at an "
+    "episode's end, and keep info['final_observation']. jitrl.envs.episodes does all that"
+)
+
+
+@functools.cache
+def offered_jax_envs() -> dict[str, str]:
+    """Installed packages offer one class under an id, or a dict of many under the start of a/b."""
+    offers = importlib.metadata.entry_points(group="jitrl.jax_envs")
+    return {offer.name: offer.value for offer in offers}
+
+
+def offered_jax_tasks(env_id: str) -> list[str]:
+    """The ids of the dict that this one points into, if it points into one."""
+    offer = env_id.partition("/")[0]
+    tasks = import_name(offered_jax_envs()[offer]) if offer in offered_jax_envs() else None
+    return [f"{offer}/{task}" for task in tasks] if isinstance(tasks, dict) else []
+
+
+def find_jax_class(env_id: str) -> Any:
+    offer, _, task = env_id.partition("/")
+    if offer in offered_jax_envs():
+        found = import_name(offered_jax_envs()[offer])
+        return found[task] if task else found
+    if ":" in env_id:
+        return import_name(env_id)
+    env, _ = import_name("gymnax").make(env_id)
+    return type(env)
+
+
+def make_jax_env(kind: Any, options: Record) -> tuple[Any, Any]:
+    """The environment and its parameters. Options go to the constructor if that takes them."""
+    accepted = inspect.signature(kind).parameters
+    takes_all = "overrides" in accepted
+    arguments = {name: options[name] for name in options if takes_all or name in accepted}
+    changes = {name: options[name] for name in options if name not in arguments}
+    env = kind(**arguments)
+    params: Any = getattr(env, "default_params", None)
+    if changes:
+        require(dataclasses.is_dataclass(params), f"it takes no {list(changes)}")
+        params = dataclasses.replace(params, **changes)
+    return env, params
+
+
+def as_gymnasium_space(space: Any, params: Any) -> spaces.Space:
+    if callable(space):
+        space = space(params)
+    if isinstance(space, spaces.Space):
+        return space
+    return import_name("gymnax.environments.spaces:gymnax_space_to_gym_space")(space)
+
+
+def keeps_its_form(before: Any, after: Any) -> bool:
+    """Whether a loop can carry it: every array has the same shape, and needs no wider type."""
+    old_arrays = jax.tree.leaves(before)
+    new_arrays = jax.tree.leaves(after)
+    return len(old_arrays) <= len(new_arrays) and all(
+        old.shape == new.shape and old.dtype == jnp.result_type(old, new)
+        for old, new in zip(old_arrays, new_arrays, strict=False)
+    )
+
+
+class JaxState(NamedTuple):
+    key: Array
+    task: Any  # the environments' own state
+    observation: Any  # of that state, which after an episode's end is the next one's first
+    has_ended: Array  # The environment has reset itself, and the next step only shows that.
+
+
+class JaxSource(Source):
+    name = "jax"
+    is_pure = True
+
     def __init__(self, flags: Flags, seed: int, options: Record) -> None:
-        make, draws = find_jax_class(flags.env_id), options.pop("render_mode", None)
-        twin = "backend envpool" if flags.env_id in JAX_ENVS.names else "id with a Gymnasium twin"
-        require(hasattr(make, "draw") or not draws, f"it has no pictures. Add --eval-env-{twin}")
-        takes = {"overrides", *options} & inspect.signature(make).parameters.keys()
-        self.env = env = make(**{n: options.pop(n) for n in [*options] if {n, "overrides"} & takes})
-        params: Any = getattr(env, "default_params", None)
-        require(dataclasses.is_dataclass(params) or not options, f"it takes no {[*options]}")
-        params = dataclasses.replace(params, **options) if options else params
-        both = [s(params) if callable(s) else s for s in (env.observation_space, env.action_space)]
-        convert = partial(import_name, "gymnax.environments.spaces:gymnax_space_to_gym_space")
-        seen, acted = (each if isinstance(each, spaces.Space) else convert()(each) for each in both)
-        super().__init__(seen, acted, flags)
-        self.params, self.seed = params, seed
-        limit = getattr(params, "max_episode_steps", getattr(params, "max_steps_in_episode", None))
-        self.render = lambda state: env.draw(jax.tree.map(lambda array: array[0], state[1]), params)
-        self.reset_all, self.limit = jax.jit(jax.vmap(lambda key: env.reset(key, params))), limit
-        self.envs, self.close, self.frame_rate = None, lambda: None, getattr(env, "frame_rate", 30)
+        kind = find_jax_class(flags.env_id)
+        if options.pop("render_mode", None) and not hasattr(kind, "draw"):
+            is_offered = flags.env_id in offered_jax_envs()
+            twin = "backend envpool" if is_offered else "id with a Gymnasium twin"
+            raise UsageError(f"it has no pictures. Add --eval-env-{twin}")
+        self.env, self.params = make_jax_env(kind, options)
+        self.mapping = SpaceMap(
+            as_gymnasium_space(self.env.observation_space, self.params),
+            as_gymnasium_space(self.env.action_space, self.params),
+            flags,
+        )
+        self.num_envs = flags.num_envs
+        self.keys = info_keys(flags)
+        gymnax_limit = getattr(self.params, "max_steps_in_episode", None)
+        self.episode_limit = getattr(self.params, "max_episode_steps", gymnax_limit)
+        self.frame_rate = getattr(self.env, "frame_rate", 30)
+        self.start_all = jax.jit(self.start, static_argnames="size")
 
-    def reset(self) -> tuple[Any, Any]:
-        keys = jax.random.split(jax.random.PRNGKey(self.seed), self.flags.num_envs + 1)
-        result, ended = self.reset_all(keys[1:]), np.zeros(self.flags.num_envs, bool)
+    @staticmethod
+    def ids_like(env_id: str) -> Collection[str]:
+        if ":" in env_id:
+            import_name(env_id)
+            return [env_id]
+        if tasks := offered_jax_tasks(env_id):
+            return tasks
+        offered = list(offered_jax_envs())
+        if env_id in offered:
+            return offered
+        remedy = f"Install it, or give module:Class or one of {offered}."
+        return offered + list(import_name("gymnax", remedy).registered_envs)
+
+    @staticmethod
+    def most_envs(flags: Flags) -> int:
+        return 2**20
+
+    @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        return [getattr(find_jax_class(env_id), "family", "")]
+
+    @staticmethod
+    def defaults_of(env_id: str) -> Record:
+        return dict(getattr(find_jax_class(env_id), "default_flags", {}))
+
+    @staticmethod
+    def modules_behind(env_id: str) -> list[str]:
+        return [find_jax_class(env_id).__module__]
+
+    def start(self, seed: Array, size: int) -> JaxState:
+        keys = jax.random.split(jax.random.PRNGKey(seed), size + 1)
+        result = jax.vmap(lambda key: self.env.reset(key, self.params))(keys[1:])
         require(type(result) is tuple and len(result) == 2, "reset must return observation, state")
-        return (keys[0], result[1], result[0], ended), result[0]
+        observation, task = result
+        return JaxState(keys[0], task, observation, has_ended=jnp.zeros(size, bool))
 
-    def step(self, simulator: Any, action: Array, active: Array | None) -> tuple[Any, TimeStep]:
-        (_, state, held, ended), keys = simulator, jax.random.split(simulator[0], len(action) + 1)
+    def reset(self, seed: int) -> tuple[JaxState, Any]:
+        simulator = self.start_all(seed, size=self.num_envs)
+        return simulator, simulator.observation
+
+    def step(
+        self, simulator: JaxState, action: Array, active: Array | None
+    ) -> tuple[JaxState, TimeStep]:
+        keys = jax.random.split(simulator.key, len(action) + 1)
         step_all = jax.vmap(self.env.step, (0, 0, 0, None))
-        *result, info = step_all(keys[1:], state, self.decode(action), self.params)
-        require(len(result) == 5, f"its step returns {len(result) + 1} values. {PROTOCOL}")
-        require("final_observation" in (info or ()), f"it gives no final_observation. {PROTOCOL}")
-        old, new = (jax.tree.leaves(each) for each in ([held, state], result[:2]))
-        kept = [(b.shape, jnp.result_type(a, b)) for a, b in zip(old, new, strict=False)]
-        require(kept == [(a.shape, a.dtype) for a in old], "its shapes or types change in a step")
-        seen = select(jnp.logical_or(*result[3:]).ravel(), info["final_observation"], result[0])
-        step = self.make_step(select(ended, held, seen), *result[2:], info)  # A reset waits a step.
-        paused = jnp.zeros_like(ended) if active is None else ~active
-        state, held = select(ended | paused, (state, held), (result[1], result[0]))
-        return (keys[0], state, held, jnp.where(paused, ended, step.done & ~ended)), step
+        result = step_all(keys[1:], simulator.task, self.mapping.decode(action), self.params)
+        require(len(result) == 6, f"its step returns {len(result)} values. {JAX_PROTOCOL}")
+        observation, task, reward, terminated, truncated, info = result
+        has_final = "final_observation" in (info or ())
+        require(has_final, f"it gives no final_observation. {JAX_PROTOCOL}")
+        held = (simulator.observation, simulator.task)
+        require(keeps_its_form(held, (observation, task)), "its shapes or types change in a step")
+
+        done = jnp.logical_or(terminated, truncated).ravel()
+        seen = select(done, info["final_observation"], observation)
+        seen = select(simulator.has_ended, simulator.observation, seen)
+        step = make_step(
+            self.mapping, RawStep(seen, reward, terminated, truncated, info), self.keys
+        )
+
+        is_paused = jnp.zeros_like(done) if active is None else ~active
+        observation, task = select(simulator.has_ended | is_paused, held, (observation, task))
+        has_ended = jnp.where(is_paused, simulator.has_ended, done & ~simulator.has_ended)
+        return JaxState(keys[0], task, observation, has_ended), step
+
+    def try_out(self, seed: int) -> None:
+        """A user's class is played at random, to see that it resets itself."""
+        if ":" not in self.mapping.flags.env_id:
+            return
+        choices = self.mapping.action_choices
+        noise = np.random.default_rng(0).random((TRIAL_STEPS, 1, self.mapping.action_size))
+        actions: Any = 2 * noise - 1 if choices is None else np.floor(noise * choices)
+
+        def play(simulator: JaxState, action: Array) -> tuple[JaxState, tuple[Array, Array]]:
+            following, step = self.step(simulator, action, None)
+            return following, (step.observation, step.done & ~simulator.has_ended)
+
+        start = self.start_all(0, size=1)
+        seen, done = jax.device_get(jax.lax.scan(play, start, actions)[1])
+        ends = np.flatnonzero(done[:-1])
+        if ends.size and ends[0] > 0:
+            first = self.mapping.encode(jax.device_get(start.observation), (1,))
+            stays_put = (seen[ends] == seen[ends + 1]).all() and (seen[ends] != first).any()
+            ends_at_once = len(ends) > 10 and np.diff(ends).max() == 2
+            require(
+                not (stays_put or ends_at_once), f"it does not reset itself. Its {JAX_PROTOCOL}"
+            )
+
+    def draw(self, simulator: JaxState) -> Any:
+        first = jax.tree.map(lambda array: array[0], simulator.task)
+        return self.env.draw(first, self.params)
 
 
-class Environment(SpaceMap):  # any source as the vocabulary's Simulator
+# ---- sources/finding.py --------------------------------------------------------------------------
+# Which source serves an id.
+
+SOURCES: dict[str, type[Source]] = {
+    EnvpoolSource.name: EnvpoolSource,
+    GymnasiumSource.name: GymnasiumSource,
+    JaxSource.name: JaxSource,
+}
+
+
+def candidate_sources(env_id: str, backend: str, has_wrappers: bool) -> list[type[Source]]:
+    """In the order in which they are asked."""
+    if backend != "auto":
+        return [SOURCES[backend]]
+    if offered_jax_tasks(env_id):
+        return [JaxSource]
+    if has_wrappers or ":" in env_id:
+        return [GymnasiumSource]
+    return [EnvpoolSource, GymnasiumSource]
+
+
+def find_source(env_id: str, backend: str, has_wrappers: bool = False) -> type[Source]:
+    known: list[str] = []
+    for source in candidate_sources(env_id, backend, has_wrappers):
+        ids = source.ids_like(env_id)
+        if env_id in ids:
+            return source
+        known += ids
+    name = env_id.rpartition(":")[2]
+    nearest = nearest_names(name, (each.rpartition(":")[2] for each in known))
+    where = "" if backend == "auto" else f" for {backend}"
+    raise UsageError(f"Unknown environment {name!r}{where}. Nearest: {nearest}.")
+
+
+# ---- environment.py ------------------------------------------------------------------------------
+# Any source as the vocabulary's Simulator: one convention for episodes, repeats and reports.
+
+
+class SimulatorState(NamedTuple):
+    source: Any
+    remainders: dict[str, Array]  # what float32 has rounded off each of the episodes' totals
+
+
+class Environment(SpaceMap):
+    """`num_envs` copies of a task, stepped together inside compiled code."""
+
     def __init__(self, flags: Flags, seed: int, pictures: bool = False) -> None:
-        sources: Record = dict(envpool=EnvpoolSource, gymnasium=GymnasiumSource, jax=JaxSource)
-        self.num_envs, self.blaming = flags.num_envs, partial(blaming, flags.env_id)
-        self.streams = random.getstate(), np.random.get_state()  # Some environments draw on these.
-        random.seed(seed), np.random.seed(seed)
-        options = flags.env_kwargs | ({"render_mode": "rgb_array"} if pictures else {})
-        refusal = f"Cannot make {flags.env_id} on {flags.env_backend} with {json.dumps(options)}"
-        with self.blaming("as it started", refusal):
-            self.source = source = sources[flags.env_backend](flags, seed, options)
-        self.call, self.play = getattr(source, "serve", operator.call), jax.jit(self.play_agent)
-        super().__init__(source.observation_space, source.action_space, flags)
+        self.env_id = flags.env_id
+        self.num_envs = flags.num_envs
+        self.seed = seed
+        self.keys = info_keys(flags)
+        self.totals = ["return", "length", *(f"{key}_sum" for key in flags.log_info_sum)]
+        self.global_streams = (python_random.getstate(), np.random.get_state())
+        seed_global_streams(seed)
 
-    def close(self) -> None:
-        self.source.close(), random.setstate(self.streams[0]), np.random.set_state(self.streams[1])
+        shown = json.dumps(shareable(flags.env_kwargs))
+        refusal = f"Cannot make {flags.env_id} on {flags.env_backend} with {shown}"
+        with self.blaming("as it started", refusal):
+            options = environment_options(flags)
+            if pictures:
+                options["render_mode"] = "rgb_array"
+            self.source = SOURCES[flags.env_backend](flags, seed, options)
+        mapping = self.source.mapping
+        super().__init__(mapping.observation_space, mapping.action_space, flags)
 
     def __str__(self) -> str:
-        shape, limit = " x ".join(map(str, self.observation_shape)), self.source.limit
+        shape = " x ".join(map(str, self.observation_shape))
         seen = f"an image of {shape} through the CNN" if self.has_images else f"a vector of {shape}"
-        seen += f" ({len(self.actor_inputs)} for the actor)" if self.flags.actor_keys else ""
+        if isinstance(self.actor_inputs, np.ndarray):
+            seen += f" ({len(self.actor_inputs)} for the actor)"
+        limit = self.source.episode_limit
         ending = f"an episode limit of {limit}" if limit else "no episode limit"
-        return f"{seen}, actions in {' '.join(str(self.action_space).split()):.100}, {ending}"
+        return f"{seen}, actions in {one_line(self.action_space)}, {ending}"
 
-    def reset(self) -> EnvState:
-        with self.blaming("during a reset"):
-            (simulator, observation), zeros = self.source.reset(), np.zeros(self.num_envs)
-            step = self.make_step(jax.device_get(observation), zeros, zeros, zeros, {})
-            self.check_values(*for_host(step))
-        report = step.report | {"length": step.reward}
-        return EnvState(simulator, step._replace(valid=step.done, report=report))
-
-    def merge(self, before: Record, now: Record) -> Record:  # Totals add up. The rest is replaced.
-        totals = now.keys() - {"is_success", STRAY, *self.flags.log_info}
-        now = now | {name: now[name] + jnp.nan_to_num(before[name]) for name in sorted(totals)}
-        return {name: jnp.where(jnp.isnan(now[name]), before[name], now[name]) for name in now}
-
-    def step(self, state: EnvState, action: Array) -> EnvState:
-        def repeat(index: int, so_far: EnvState) -> EnvState:
-            before, active = so_far.last, (index == 0) | valid & ~so_far.last.done
-            simulator, now = self.source.step(so_far.simulator, action, active)
-            report = self.merge(before.report, now.report)
-            now = now._replace(reward=before.reward + now.reward, report=report)
-            return EnvState(simulator, select(active, now, before))
-
-        # A NaN can all but hang a simulator. It still stops the run, by way of the learner.
-        action, last, valid = jnp.nan_to_num(action), state.last, ~state.last.done
-        with self.blaming("as it was compiled"):
-            if (repeats := self.flags.action_repeat) == 1 or self.flags.env_backend == "gymnasium":
-                simulator, raw = self.source.step(state.simulator, action, None)
-            else:
-                unknown = {key: np.nan * last.reward for key in last.report if key != "length"}
-                start = state._replace(last=last._replace(reward=0 * last.reward, report=unknown))
-                simulator, raw = jax.lax.fori_loop(0, repeats, repeat, start)
-        valid &= raw.valid  # Some simulators repeat the last reward and info on a reset step.
-        now = {name: jnp.where(valid, raw.report[name], jnp.nan) for name in self.keys}
-        now |= {"return": jnp.where(valid, raw.report["return"], 0), "length": valid * 1.0}
-        before = {name: jnp.where(last.game_over, jnp.nan, last.report[name]) for name in now}
-        reward, report = jnp.where(valid, raw.reward, 0), raw.report | self.merge(before, now)
-        ends = raw.terminated & valid, raw.truncated & valid, valid, raw.game_over & valid
-        return EnvState(simulator, TimeStep(raw.observation, reward, *ends, report))
-
-    def play_agent(self, agent: Any, state: EnvState, seeds: Array) -> Any:  # a step for each seed
-        def step(state: EnvState, seed: Array) -> tuple[EnvState, TimeStep]:
-            keys = [jax.random.PRNGKey(seed)] if self.flags.eval_sample else []
-            state = self.step(state, act(self.flags, self, agent, state.last.observation, *keys))
-            return state, state.last
-
-        state, steps = jax.lax.scan(step, state, seeds)
-        return state, (steps.game_over, steps.report, for_host(steps))
-
-    def check(self, sizes: Any, when: str) -> None:  # Stops at a fault, and names its source.
-        with self.blaming(when):
-            if error := getattr(self.source, "error", None):
-                raise error
-            self.check_values(*sizes)
-
-
-# ---- Evaluation ----------------------------------------------------------------------------------
-def make_evaluation_env(flags: Flags) -> Environment:
-    options = ({} if flags.eval_env_id else flags.env_kwargs) | flags.eval_env_kwargs
-    name, backend = flags.eval_env_id or flags.env_id, flags.eval_env_backend or flags.env_backend
-    size, draws = min(flags.eval_num_envs, flags.eval_episodes), flags.render or flags.capture_video
-    task: Record = dict(env_id=name, env_backend=backend, env_kwargs=options, num_envs=size)
-    return Environment(dataclasses.replace(flags, **task), derive_seed(flags.seed, 0), draws)
-
-
-class Screen:  # takes the first environment's pictures to a window, a video file or both
-    def __init__(self, flags: Flags, env: Environment, video: Path | None) -> None:
-        self.env, self.rate = env, (flags.render_fps or env.source.frame_rate) / flags.action_repeat
-        self.pygame, self.writer, driver = None, None, None
-        if flags.render:
-            os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-            self.pygame = pygame = import_name("pygame", "Install pygame-ce.")
-            with suppress(pygame.error):
-                pygame.display.init()
-                driver, self.clock = pygame.display.get_driver(), pygame.time.Clock()
-            visible = driver not in ("offscreen", "dummy") or "SDL_VIDEODRIVER" in os.environ
-            require(driver and visible, "--render needs a display. Use --capture-video instead.")
-        if flags.capture_video and video:
-            video.parent.mkdir(exist_ok=True)
-            start = import_name("imageio.v2:get_writer", "Install imageio[ffmpeg].")
-            self.writer = start(video, fps=self.rate, macro_block_size=2, ffmpeg_log_level="error")
-
-    def show(self, state: EnvState) -> None:
-        refusal = "The environment cannot be drawn for a window or a video (MuJoCo needs EGL)"
-        with self.env.blaming("while a frame was drawn", refusal):
-            picture = np.array(self.env.source.render(state.simulator), np.uint8)
-        if self.writer:
-            self.writer.append_data(picture)
-        if (pygame := self.pygame) and pygame.display.get_init():
-            window = pygame.display.get_surface() or pygame.display.set_mode(picture.shape[1::-1])
-            window.blit(pygame.surfarray.make_surface(picture.swapaxes(0, 1)), (0, 0))
-            pygame.display.flip(), self.clock.tick(self.rate)
-            if any(event.type == pygame.QUIT for event in pygame.event.get()):
-                pygame.display.quit()
+    def blaming(self, when: str, refusal: str | None = None) -> contextlib.AbstractContextManager:
+        return blaming(self.env_id, when, refusal)
 
     def close(self) -> None:
-        self.writer and self.writer.close(), self.pygame and self.pygame.display.quit()
+        """The global random streams go on as if it had never been."""
+        self.source.close()
+        python_state, numpy_state = self.global_streams
+        python_random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+    def check(self, magnitudes: Magnitudes, when: str) -> None:
+        """Stop at a fault in the steps of a call that has returned."""
+        with self.blaming(when):
+            self.source.raise_fault()
+            magnitudes.check(self.observation_space)
+
+    def first_observations(self) -> Any:
+        """Of a reset, as the environment itself gives them."""
+        with self.blaming("during a reset"):
+            return self.source.reset(self.seed)[1]
+
+    def reset(self, seed: int | None = None) -> EnvState:
+        with self.blaming("during a reset"):
+            source, observation = self.source.reset(self.seed if seed is None else seed)
+            raw = first_raw_step(jax.device_get(observation), self.num_envs)
+            step = make_step(self, raw, self.keys)
+            Magnitudes.of(step).check(self.observation_space)
+        zeros: Any = np.zeros(self.num_envs, "float32")
+        first = step._replace(
+            valid=zeros.astype(bool),
+            report=step.report | {"length": zeros},
+        )
+        return EnvState(SimulatorState(source, dict.fromkeys(self.totals, zeros)), first)
+
+    def add_repeat(self, before: Record, now: Record) -> Record:
+        """The report of one action after another of its repeats. NaN stands for no value."""
+        merged = {}
+        for name, value in now.items():
+            if name in self.totals:
+                value = value + jnp.nan_to_num(before[name])
+            merged[name] = jnp.where(jnp.isnan(value), before[name], value)
+        return merged
+
+    def repeat_action(self, source: Any, last: TimeStep, action: Array) -> tuple[Any, TimeStep]:
+        """--action-repeat steps as one. An environment waits once its episode has ended."""
+
+        def repeat(index: int, so_far: tuple[Any, TimeStep]) -> tuple[Any, TimeStep]:
+            source, before = so_far
+            active = (index == 0) | (~last.done & ~before.done)
+            source, now = self.source.step(source, action, active)
+            now = now._replace(
+                reward=before.reward + now.reward,
+                report=self.add_repeat(before.report, now.report),
+            )
+            return source, select(active, now, before)
+
+        unknown = jnp.full_like(last.reward, jnp.nan)
+        nothing_yet = last._replace(
+            reward=jnp.zeros_like(last.reward),
+            report={name: unknown for name in last.report if name != "length"},
+        )
+        return jax.lax.fori_loop(0, self.flags.action_repeat, repeat, (source, nothing_yet))
+
+    def extend_reports(self, state: EnvState, raw: TimeStep, valid: Array) -> tuple[Record, Record]:
+        """Each episode's report with this step in it, and the remainders of its totals."""
+        last = state.last
+        news = {name: jnp.where(valid, raw.report[name], jnp.nan) for name in self.keys}
+        news["return"] = jnp.where(valid, raw.report["return"], 0)
+        news["length"] = valid.astype(float)
+        report = dict(raw.report)
+        remainders = {}
+        for name, value in news.items():
+            before = jnp.where(last.game_over, jnp.nan, last.report[name])
+            is_missing = jnp.isnan(value)
+            if name in self.totals:
+                remainder = jnp.where(last.game_over, 0, state.simulator.remainders[name])
+                value, remainders[name] = add_with_remainder(
+                    jnp.nan_to_num(before), remainder, jnp.where(is_missing, 0, value)
+                )
+            report[name] = jnp.where(is_missing, before, value)
+        if BROKEN_NOTE in report:
+            report[BROKEN_NOTE] = report[BROKEN_NOTE] * valid
+        return report, remainders
+
+    def step(self, state: EnvState, action: Array) -> EnvState:
+        # A NaN can all but hang a simulator. It still stops the run, by way of the learner.
+        action = jnp.nan_to_num(action)
+        source = state.simulator.source
+        with self.blaming("as it was compiled"):
+            if self.flags.action_repeat == 1 or self.source.steps_in_python:
+                source, raw = self.source.step(source, action, None)
+            else:
+                source, raw = self.repeat_action(source, state.last, action)
+
+        # Some simulators repeat the last reward and info on the step that resets.
+        valid = ~state.last.done & raw.valid
+        report, remainders = self.extend_reports(state, raw, valid)
+        step = TimeStep(
+            observation=raw.observation,
+            reward=jnp.where(valid, raw.reward, 0),
+            terminated=raw.terminated & valid,
+            truncated=raw.truncated & valid,
+            valid=valid,
+            game_over=raw.game_over & valid,
+            report=report,
+        )
+        return EnvState(SimulatorState(source, remainders), step)
 
 
-def evaluate(flags: Flags, agent: Any, video: Path | None = None, env: Any = None) -> list[Metrics]:
-    """The reports of --eval-episodes episodes, seeded alike each time, or none if a signal came."""
-    env, draws = env or make_evaluation_env(flags), flags.render or flags.capture_video
-    length = 20 if env.flags.env_backend == "jax" and not draws else 1  # steps in one call
-    quota = np.bincount(np.arange(flags.eval_episodes) % env.num_envs)  # or short ones would win
-    playing, episodes, shown = quota < 0, list[Metrics](), time.monotonic()
-    seed, noise = derive_seed(flags.seed, 0), np.random.default_rng(flags.seed)
-    with closing(env), closing(Screen(flags, env, video)) as screen:
-        while quota.any() and not STOP_SIGNALS:
-            if not playing.any():  # at first, and again for those whose episodes were cut
-                env.source.seed = seed + len(episodes)
-                state, playing = env.reset(), quota > 0
-            state, results = env.call(env.play, agent, state, noise.integers(2**31, size=length))
-            over, report, sizes = jax.tree.map(np.asarray, results)
-            env.check(sizes, "during evaluation")
-            if playing[0] and draws:
-                screen.show(state)
-            cut = report["length"] >= flags.eval_max_episode_steps
-            for now, index in np.argwhere(over | cut):
-                if playing[index]:
-                    episodes.append({key: float(each[now, index]) for key, each in report.items()})
-                    quota[index] -= 1
-                    playing[index] = quota[index] and over[now, index]
-                    over[now, index] or warn("An episode was cut at --eval-max-episode-steps.")
-            if time.monotonic() > shown + 10:
-                shown, longest = time.monotonic(), f"{report['length'].max():,.0f} steps into one"
-                say(f"evaluating: {len(episodes)} of {flags.eval_episodes} episodes, {longest}")
-    return [] if quota.any() else episodes
+# ---- screen.py -----------------------------------------------------------------------------------
+# The first environment's pictures, in a window or a video file.
 
 
-def average_reports(reports: Record, prefix: str, counted: set[str]) -> Metrics:
-    """Each value's mean. In a sum or a flag, which `counted` remembers, a missing one is 0."""
-    total, means = "episode_" if prefix == "train/" else "", {}
-    names = {"return": f"{total}return", "length": f"{total}length", "is_success": "success_rate"}
-    for key, values in reports.items() if (episodes := np.sum(reports["length"] > 0)) else ():
-        values = values[np.isfinite(values)].astype(float)
-        if values.size and (key.endswith(("_sum", "is_success")) or (values == 1).all()):
+class Window:
+    """Shows pictures at real speed, until the user closes it."""
+
+    def __init__(self, rate: float) -> None:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        self.pygame = import_name("pygame", "Install pygame-ce.")
+        self.rate = rate
+        self.clock = self.pygame.time.Clock()
+        driver = None
+        with contextlib.suppress(self.pygame.error):
+            self.pygame.display.init()
+            driver = self.pygame.display.get_driver()
+        is_visible = driver not in ("offscreen", "dummy") or "SDL_VIDEODRIVER" in os.environ
+        require(driver and is_visible, "--render needs a display. Use --capture-video instead.")
+
+    def append_data(self, picture: np.ndarray) -> None:
+        display = self.pygame.display
+        if not display.get_init():
+            return
+        image = self.pygame.surfarray.make_surface(picture.swapaxes(0, 1))
+        surface = display.get_surface() or display.set_mode(image.get_size())
+        surface.blit(image, (0, 0))
+        display.flip()
+        self.clock.tick(self.rate)
+        if any(event.type == self.pygame.QUIT for event in self.pygame.event.get()):
+            self.close()
+
+    def close(self) -> None:
+        self.pygame.display.quit()
+
+
+class Screen:
+    """Takes each picture to whichever of a window and a video the flags ask for."""
+
+    def __init__(self, flags: Flags, env: Environment, video: Path | None) -> None:
+        self.env = env
+        self.outputs: list[Any] = []
+        rate = (flags.render_fps or env.source.frame_rate) / flags.action_repeat
+        if flags.render:
+            self.outputs.append(Window(rate))
+        if flags.capture_video and video:
+            video.parent.mkdir(exist_ok=True)
+            open_video = import_name("imageio.v2:get_writer", "Install imageio[ffmpeg].")
+            writer = open_video(video, fps=rate, macro_block_size=2, ffmpeg_log_level="error")
+            self.outputs.append(writer)
+
+    def draw(self, state: EnvState) -> np.ndarray:
+        refusal = "The environment cannot be drawn for a window or a video (MuJoCo needs EGL)"
+        with self.env.blaming("while a frame was drawn", refusal):
+            return np.array(self.env.source.draw(state.simulator.source), np.uint8)
+
+    def show(self, state: EnvState) -> None:
+        picture = self.draw(state)
+        for output in self.outputs:
+            output.append_data(picture)
+
+    def close(self) -> None:
+        for output in self.outputs:
+            output.close()
+
+
+# ---- episodes.py ---------------------------------------------------------------------------------
+# From the reports of episodes to metrics.
+
+CUT_NOTE = "was cut short"  # a key of an evaluation's report
+COUNTED_NOTES = {CUT_NOTE: "cut_episodes", BROKEN_NOTE: "non_finite_endings"}
+TRAINING_NAMES = {"return": "episode_return", "length": "episode_length"}
+# What the runtime logs under train/ or eval/, and so neither an info value nor an algorithm may.
+RUNTIME_METRICS = {
+    "return",
+    "length",
+    "episode_return",
+    "episode_length",
+    "return_std",
+    "return_worst_tenth",
+    "success_rate",
+    "window",
+    "steps_per_second",
+    "mean_reward",
+    "budget_spent",
+    *COUNTED_NOTES.values(),
+}
+
+
+def average_reports(reports: Record, side: str, counted: set[str]) -> Metrics:
+    """Each value's mean over the episodes, for the side "train" or "eval".
+
+    An episode that lacks a sum, a success, or a flag that is only ever true counts as 0 there.
+    `counted` remembers which keys have shown themselves to be such.
+    """
+    episodes = np.sum(reports["length"] > 0)
+    if not episodes:
+        return {}
+    names = {"is_success": "success_rate"} | (TRAINING_NAMES if side == "train" else {})
+    means = {}
+    for key, values in reports.items():
+        known = values[np.isfinite(values)].astype(float)
+        if known.size and (key.endswith(("_sum", "is_success")) or (known == 1).all()):
             counted.add(key)
-        if count := episodes if key in counted else values.size:
-            means[prefix + names.get(key, key)] = values.sum() / count
+        count = episodes if key in counted else known.size
+        if count:
+            means[f"{side}/{names.get(key, key)}"] = known.sum() / count
     return means
 
 
 def announce_evaluation(episodes: list[Metrics], step: int, counted: set[str]) -> Metrics:
+    """Print the mean return of these episodes, and give all their metrics."""
     reports = {key: np.array([episode[key] for episode in episodes]) for key in episodes[0]}
-    returns, metrics = np.sort(reports["return"]), average_reports(reports, "eval/", counted)
-    mean, deviation, worst = returns.mean(), returns.std(), returns[: math.ceil(len(returns) / 10)]
-    say(f"step {step:,}: return {mean:.1f} ± {deviation:.1f} over {len(returns)} episodes")
-    for key in [k for k in reports.keys() - {"is_success", *counted} if np.isnan(reports[k]).any()]:
-        warn(f"Some episodes have no info for {key}, and its mean leaves them out.")
-    return metrics | {"eval/return_std": deviation, "eval/return_worst_tenth": worst.mean()}
+    counts = {name: int(np.sum(reports.pop(note, 0))) for note, name in COUNTED_NOTES.items()}
+    metrics = average_reports(reports, "eval", counted)
+    for key, values in reports.items():
+        if key not in {"is_success", *counted} and np.isnan(values).any():
+            warn_once(f"Some episodes have no info for {key}, and its mean leaves them out.")
+
+    returns = np.sort(reports["return"])
+    metrics["eval/return_std"] = returns.std()
+    metrics["eval/return_worst_tenth"] = returns[: math.ceil(len(returns) / 10)].mean()
+    metrics |= {f"eval/{name}": count for name, count in counts.items() if count}
+
+    line = f"step {step:,}: return {returns.mean():.1f} ± {returns.std():.1f}"
+    line += f" over {len(returns)} episodes"
+    if counts["cut_episodes"]:
+        line += f", {counts['cut_episodes']} of them cut at --eval-max-episode-steps"
+    say(line)
+    return metrics
 
 
-# ---- The run folder ------------------------------------------------------------------------------
-@contextmanager
-def atomic_file(path: Path) -> Iterator[Any]:  # It has its old content or all of the new, always.
-    path.parent.mkdir(exist_ok=True)
-    try:
-        with (draft := Path(f"{path}.partial")).open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+# ---- evaluation.py -------------------------------------------------------------------------------
+# Playing an agent for a fixed set of episodes, on environments of their own.
+
+STEPS_IN_PURE_CALL = 20  # Where steps are cheap, the host looks at them so many at a time.
+SECONDS_BETWEEN_NEWS = 10
+
+
+def make_evaluation_env(flags: Flags) -> Environment:
+    """The environment that a run is scored on."""
+    return Environment(evaluation_flags(flags), evaluation_seed(flags), wants_pictures(flags))
+
+
+def exact_policy(flags: Flags, env: Spaces) -> Callable:
+    """`act`, compiled without a GPU's short cuts in products."""
+    return jax.default_matmul_precision("highest")(jax.jit(partial(act, flags, env)))
+
+
+class PlayedSteps(NamedTuple):
+    """What the host is told of a call. Arrays are (time, envs)."""
+
+    game_over: Array
+    report: dict[str, Array]
+    magnitudes: Magnitudes
+
+
+def play_steps(
+    env: Environment, agent: Any, state: EnvState, seeds: Array
+) -> tuple[EnvState, PlayedSteps]:
+    """A step for each seed, which is for sampled actions."""
+
+    def step(state: EnvState, seed: Array) -> tuple[EnvState, TimeStep]:
+        keys = [jax.random.PRNGKey(seed)] if env.flags.eval_sample else []
+        action = act(env.flags, env, agent, state.last.observation, *keys)
+        state = env.step(state, action)
+        return state, state.last
+
+    state, steps = jax.lax.scan(step, state, seeds)
+    return state, PlayedSteps(steps.game_over, steps.report, Magnitudes.of(steps))
+
+
+COMPILED_PLAYS: weakref.WeakKeyDictionary[Environment, Callable] = weakref.WeakKeyDictionary()
+
+
+def compiled_play(env: Environment) -> Callable:
+    """`play_steps`, which is compiled once for as long as the environment is kept."""
+    if env not in COMPILED_PLAYS:
+        COMPILED_PLAYS[env] = jax.jit(partial(play_steps, weakref.proxy(env)))
+    return COMPILED_PLAYS[env]
+
+
+class EpisodeTally:
+    """Each environment plays a fixed share of the episodes, or short ones would be favoured."""
+
+    def __init__(self, episodes: int, num_envs: int, longest: int) -> None:
+        self.owed = np.bincount(np.arange(episodes) % num_envs)
+        self.is_playing = np.zeros(num_envs, bool)
+        self.longest = longest
+        self.reports: list[Metrics] = []
+
+    def restart(self) -> None:
+        self.is_playing = self.owed > 0
+
+    def count(self, played: PlayedSteps) -> None:
+        """An environment whose episode is cut waits for the next restart."""
+        is_too_long = played.report["length"] >= self.longest
+        for now, index in np.argwhere(played.game_over | is_too_long):
+            if not self.is_playing[index]:
+                continue
+            has_ended = played.game_over[now, index]
+            report = {key: float(values[now, index]) for key, values in played.report.items()}
+            report.pop(STRAY_NOTE, None)
+            self.reports.append(report | {CUT_NOTE: float(not has_ended)})
+            self.owed[index] -= 1
+            self.is_playing[index] = has_ended and self.owed[index] > 0
+
+
+def evaluate(
+    flags: Flags, agent: Any, video: Path | None = None, env: Environment | None = None
+) -> list[Metrics]:
+    """The reports of --eval-episodes episodes, seeded alike each time, or none if a signal came."""
+    env = env or make_evaluation_env(flags)
+    play = compiled_play(env)
+    length = STEPS_IN_PURE_CALL if env.source.is_pure and not wants_pictures(flags) else 1
+    tally = EpisodeTally(flags.eval_episodes, env.num_envs, flags.eval_max_episode_steps)
+    noise = np.random.default_rng(flags.seed)
+    next_news = time.monotonic() + SECONDS_BETWEEN_NEWS
+
+    with contextlib.closing(env), contextlib.closing(Screen(flags, env, video)) as screen:
+        while tally.owed.any():
+            if STOP_REQUEST.is_made:
+                return []
+            if not tally.is_playing.any():
+                state = env.reset(evaluation_seed(flags) + len(tally.reports))
+                tally.restart()
+            state, played = env.source.call(play, agent, state, noise.integers(2**31, size=length))
+            played = jax.tree.map(np.asarray, played)
+            env.check(played.magnitudes, "during evaluation")
+            if wants_pictures(flags) and tally.is_playing[0]:
+                screen.show(state)
+            tally.count(played)
+            if time.monotonic() > next_news:
+                next_news = time.monotonic() + SECONDS_BETWEEN_NEWS
+                say(
+                    f"evaluating: {len(tally.reports)} of {flags.eval_episodes} episodes, "
+                    f"{played.report['length'].max():,.0f} steps into one"
+                )
+    return tally.reports
+
+
+# ---- clock.py ------------------------------------------------------------------------------------
+# How much of its budgets a run has spent, and how many iterations its next call may take.
+
+LONGEST_CALL = 32  # iterations in one call of compiled code
+# Signals and budgets are honoured between calls.
+SECONDS_IN_A_CALL = 0.25
+SECONDS_PLANNED_AHEAD = 0.6
 
 
 @dataclasses.dataclass
-class Progress:  # the host's part of a checkpoint, since Python's integers do not overflow
+class Progress:
+    """The host's part of a checkpoint, since Python's integers do not overflow."""
+
     step: int = 0
     seconds: float = 0.0
     compile_seconds: float = 0.0
@@ -1595,581 +3374,1674 @@ class Progress:  # the host's part of a checkpoint, since Python's integers do n
     eval_return: float | None = None
     env_state: Any = None
 
-    def share_spent(self, flags: Flags, start: float = 0.0) -> float:  # of the time after `start`
-        spans: Any = (self.step, 0, flags.total_timesteps), (self.seconds, start, flags.time_budget)
-        return max([0] + [np.interp(now, span, (0, 1)) for now, *span in spans if None not in span])
+
+def share_spent(flags: Flags, step: int, seconds: float, start: float = 0.0) -> float:
+    """Of the step budget or of the time after `start`, whichever is further spent."""
+    share = 0.0
+    if flags.total_timesteps is not None:
+        share = float(np.interp(step, (0, flags.total_timesteps), (0, 1)))
+    if flags.time_budget is not None:
+        share = max(share, float(np.interp(seconds, (start, flags.time_budget), (0, 1))))
+    return share
 
 
-def arrays_by_path(parts: Record) -> Record:
-    name = partial(jax.tree_util.keystr, simple=True, separator="/")
-    return {name(keys): array for keys, array in jax.tree.leaves_with_path(parts)}
+class Clock:
+    """Keeps a run's progress, and knows what is due."""
 
+    def __init__(
+        self,
+        flags: Flags,
+        progress: Progress,
+        launch_time: float,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.flags = flags
+        self.progress = progress
+        self.now = now
+        self.launch_time = launch_time
+        self.time_zero = launch_time - progress.seconds  # Budgets add up over resumes.
+        self.stride = 1  # steps in an iteration
+        self.pace = 0.0  # seconds that the last iterations took, each
+        self.start_up = 0.0  # seconds from the launch to the first step, where schedules begin
+        self.last_tick = now()
+        self.next_save = math.inf
 
-def exact_policy(flags: Flags, env: Spaces) -> Callable:  # without a GPU's short cuts in products
-    return jax.default_matmul_precision("highest")(jax.jit(partial(act, flags, env)))
+    def begin(self, stride: int, compile_seconds: float) -> None:
+        """The first call is about to be made."""
+        self.stride = stride
+        self.progress.compile_seconds += compile_seconds
+        self.last_tick = self.now()
+        self.start_up = self.last_tick - self.launch_time
+        self.note_save()
 
-
-class RunFolder:
-    def __init__(self, path: str | Path, home: str = "") -> None:
-        self.path, self.name, self.locks = Path(home, path), str(path), ExitStack()
-        self.close, script = self.locks.close, self.path / "script.py"
-        self.remedy = f"Use the file that trained it{f', {script}' if script.exists() else ''}."
-
-    def claim(self, resume: bool) -> None:  # From now on, `path` follows the folder if it is moved.
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            used = any(p.suffix != ".partial" and p.name != ".lock" for p in self.path.iterdir())
-            require(resume or not used, f"{self.name} is not empty. Give --resume or a new folder.")
-            self.locks.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # Earlier releases lock this.
-            lock = self.locks.enter_context((self.path / ".lock").open("w"))  # NFS needs the "w".
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            require(not isinstance(error, BlockingIOError), f"Another process has {self.name}.")
-            raise UsageError(f"Cannot use {self.name} ({error}). Change --run-dir.") from error
-        self.path = Path(f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else self.path)
-
-    def write_json(self, name: str, content: Record, **options: Any) -> None:
-        with atomic_file(self.path / name) as file:
-            file.write(json.dumps(content, allow_nan=False, **options or {"indent": 2}).encode())
-
-    def read_config(self) -> Record:
-        try:
-            config = json.loads((self.path / "config.json").read_bytes())
-            name, version, _ = config["algorithm"], config["format"], config["settings"]
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-            raise UsageError(f"{self.name} holds no run: it has no sound config.json.") from error
-        require(name == ALGORITHM, f"Use {name}.py, or a copy, for {self.name}. {self.remedy}")
-        require(version == FORMAT, f"{self.name} has format {version}. Upgrade this file.")
-        return config
-
-    def read_flags(self, whole: bool = False) -> Flags:
-        config, known = self.read_config(), vars(Flags()).keys()  # The probe judges a copy's own.
-        stored = LEGACY | {"legacy_spaces": True} | config["settings"] | {"resume": None}
-        unknown = stored.keys() - known - set([] if whole else config.get("own_settings", []))
-        require(not unknown, f"{self.name} has the settings {sorted(unknown)}. {self.remedy}")
-        stored = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
-        return Flags(**{name: stored[name] for name in known & stored.keys()})
-
-    def write_config(self, flags: Flags, trains: bool = True) -> Record:
-        new: Record = {"format": FORMAT, "algorithm": ALGORITHM, "run_id": os.urandom(8).hex()}
-        config, script = self.read_config() if flags.resume else new, self.path / "script.py"
-        if trains:  # An earlier version of the script stays beside this one, on the record.
-            version = hashlib.sha256(SCRIPT).hexdigest()
-            if self.checkpoints() and (earlier := config["script_sha256"]) != version:
-                config["earlier_scripts"] = [*config.get("earlier_scripts", []), earlier]
-                script.exists() and script.replace(self.path / f"script_{earlier[:8]}.py")
-            config |= {"script_sha256": version, "own_settings": [*vars(Settings())]}
-        libraries = ("jax", "flax", "optax", "numpy", "envpool", "gymnasium")
-        found = {n: d.version for n in libraries for d in importlib.metadata.distributions(name=n)}
-        config |= dict(settings=vars(flags), versions={"python": sys.version.split()[0]} | found)
-        config |= dict(env_backend=flags.env_backend, device=jax.devices()[0].device_kind)
-        config["eval_env_backend"] = flags.eval_env_backend or flags.env_backend
-        self.write_json("config.json", config)
-        if trains:
-            with atomic_file(script) as file:
-                file.write(SCRIPT)
-        return config
-
-    def checkpoints(self, pattern: str = "step_" + "[0-9]" * 15) -> list[Path]:
-        return sorted(self.path.glob(f"checkpoints/{pattern}.npz"), reverse=True)
-
-    def fresh_seed(self, flags: Flags) -> int:  # A resumed run must not replay its first episodes.
-        return derive_seed(flags.seed, 2, *(int(path.stem[5:]) for path in self.checkpoints()[:1]))
-
-    def save(self, name: str, parts: Record, progress: Progress) -> None:
-        encoder = json.JSONEncoder(default=lambda a: dict(__array__=a.tolist(), dtype=a.dtype.str))
-        with atomic_file(self.path / "checkpoints" / f"{name}.npz") as file:
-            np.savez(file, progress=encoder.encode(vars(progress)), **arrays_by_path(parts))
-
-    def read_newest(self, paths: list[Path]) -> tuple[Record, Progress]:
-        def untag_array(entry: Record) -> Any:
-            return np.array(entry["__array__"], entry["dtype"]) if "__array__" in entry else entry
-
-        for path in paths:
-            try:
-                with path.open("rb") as file, np.load(file) as archive:
-                    require(not archive.zip.testzip(), "a checksum differs")
-                    counters = json.loads(str(archive["progress"]), object_hook=untag_array)
-                    arrays = {k: archive[k] for k in archive if k.split("/")[0] != "replay"}
-                if "probe/actions" not in arrays:  # Files from before it added this at each use.
-                    arrays |= {k: v + 1e-8 for k, v in arrays.items() if k.endswith("/variance")}
-                return arrays, Progress(**counters)
-            except Exception as error:
-                warn(f"{path} is damaged ({error}).")
-        raise UsageError(f"{self.name} has no older checkpoint. Restore the damaged, or delete it.")
-
-    def refill(self, name: str, buffer: Array) -> Array:  # in pieces, so that memory holds only one
-        def put(buffer: Array, rows: Array, start: int) -> Array:
-            whole = jax.lax.dynamic_update_slice_in_dim(jnp.atleast_1d(buffer), rows, start, 0)
-            return whole.reshape(buffer.shape)
-
-        put, shape, start = jax.jit(put, donate_argnums=0), buffer.shape[1:], 0
-        with np.load(self.checkpoints("replay")[0]) as saved, saved.zip.open(f"{name}.npy") as file:
-            file.readline()  # NumPy's header
-            while piece := file.read(256 * math.prod(shape) * buffer.itemsize):
-                rows = np.frombuffer(piece, buffer.dtype).reshape(-1, *shape)
-                buffer, start = put(buffer, rows, start).block_until_ready(), start + len(rows)
-        return buffer
-
-    def restore(self, arrays: Record, template: Record, env: Spaces) -> Record:  # and test by probe
-        for name, like in arrays_by_path(template).items():
-            misfit = f"{self.name} does not fit this network on these spaces: it has no {name}"
-            fits = name in arrays and arrays[name].shape == like.shape
-            require(fits, f"{misfit} of shape {like.shape}. {self.remedy}")
-        leaves = [jax.device_put(arrays[name]) for name in arrays_by_path(template)]
-        parts = jax.tree.unflatten(jax.tree.structure(template), leaves)
-        if (stored := arrays.get("probe/actions")) is not None:
-            now = exact_policy(self.read_flags(), env)(parts["agent"], arrays["probe/observations"])
-            # Rounding moves a number a little, and can tip a rare choice that is all but level.
-            slack = 2e-4 + 0.005 * abs(stored).max() if env.action_choices is None else 0
-            refusal = f"This file acts differently from the run in {self.name}. {self.remedy}"
-            require(np.mean(abs(now - stored) <= slack) > 0.99, refusal)
-        return parts
-
-
-def load_agent(folder: Path, flags: Flags, env: Spaces) -> tuple[Any, Progress]:
-    run = RunFolder(folder)
-    paths = run.checkpoints("best") if flags.checkpoint == "best" else run.checkpoints()
-    require(paths, f"{folder} has no {flags.checkpoint} checkpoint yet. Train on with --resume.")
-    arrays, progress = run.read_newest(paths)
-    template = jax.eval_shape(lambda: init_agent(flags, env, jax.random.PRNGKey(0)))
-    return run.restore(arrays, {"agent": template}, env)["agent"], progress
-
-
-class Logger:  # rows of metrics, one for a step, to metrics.jsonl, TensorBoard and W&B
-    def __init__(self, folder: Path, step: int) -> None:
-        self.last_row, self.wandb = Metrics(), cast(Any, None)
-        (path := folder / "metrics.jsonl").touch()
-        with atomic_file(path) as kept:
-            for number, line in enumerate(path.read_bytes().splitlines(), 1):
-                try:
-                    if (row := json.loads(line))["step"] <= step:  # Later steps are taken again.
-                        self.last_row, _ = row, kept.write(json.dumps(row).encode() + b"\n")
-                except (ValueError, LookupError, TypeError, RecursionError):
-                    warn(f"Line {number} of metrics.jsonl is damaged, and is left out.")
-        self.file = path.open("ab", buffering=0)
-        self.events = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
-        self.events.write_event(Event(step=step + 1, session_log={"status": SessionLog.START}))
-
-    def track(self, flags: Flags, folder: Path, run_id: str) -> None:
-        wandb = import_name("wandb", "Install it, or leave out --track.")
-        options: Record = dict(project=flags.wandb_project_name, entity=flags.wandb_entity)
-        options["group"] = os.environ.get("WANDB_RUN_GROUP", f"{ALGORITHM}-{flags.env_id}")
-        options |= dict(name=f"{flags.exp_name}-{flags.env_id}-{flags.seed}", dir=folder.resolve())
-        options |= dict(id=run_id, resume="allow", config=vars(flags) | {"algorithm": ALGORITHM})
-        for mode in (None, "offline"):
-            with surviving("W&B"):
-                limits = wandb.Settings(init_timeout=10, finish_timeout=300, console="off")
-                self.wandb = wandb.init(mode=mode, reinit="create_new", settings=limits, **options)
-                return self.wandb.define_metric("*", step_metric="step")
-            with suppress(Exception):
-                wandb.teardown()
-
-    def log(self, progress: Progress, metrics: Metrics, video: Path | None = None) -> None:
-        metrics = {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
-        row = {"step": progress.step, "time": round(progress.seconds, 3)} | metrics
-        if self.last_row.get("step") == progress.step:
-            self.file.truncate(self.file.seek(-len(json.dumps(self.last_row)) - 1, os.SEEK_END))
-            row = self.last_row | metrics
-        self.file.write(json.dumps(row).encode() + b"\n")
-        summary = {"value": [{"tag": key, "simple_value": value} for key, value in metrics.items()]}
-        self.events.write_event(Event(wall_time=time.time(), step=progress.step, summary=summary))
-        self.last_row, _ = row, self.events.flush()
-        with surviving("W&B"):
-            clip = self.wandb and video and import_name("wandb:Video")(str(video), format="mp4")
-            self.wandb and self.wandb.log(row | ({"eval/video": clip} if clip else {}))
-
-    def close(self, status: int) -> None:
-        self.file.close()
-        self.events.close()
-        with surviving("W&B"):
-            self.wandb and self.wandb.finish(exit_code=status)
-
-
-# ---- The budget loop -----------------------------------------------------------------------------
-class Program:  # the device's side of a run, which runs that differ only in their seeds can share
-    def __init__(self, flags: Flags, env: Environment) -> None:
-        self.flags, self.env, self.policy = flags, env, exact_policy(flags, env)
-        quickly = {"xla_backend_optimization_level": 0}  # It runs once: optimising would not pay.
-        self.init, self.stride = jax.jit(self.new_learner, compiler_options=quickly), 1
-        self.evaluation_env: Any = None
-
-    def new_learner(self, seed: Array, agent: Any) -> tuple[Record, Record]:
-        agent_key, key = jax.random.split(jax.random.PRNGKey(seed))
-        agent = init_agent(self.flags, self.env, agent_key) if agent is None else agent
-        self.kind = type(learner := init_learner(self.flags, self.env, agent, key))
-        return self.split(learner)
-
-    def split(self, learner: Any) -> tuple[Record, Record]:  # The buffer comes apart to be donated.
-        fields = learner._asdict()
-        return fields, {"replay": fields.pop("replay")} if "replay" in fields else {}
-
-    def iteration(self, carry: Any, spent: Array) -> Any:
-        learner, env = self.kind(**carry[0], **carry[1]), self.env
-        learner, state, steps, metrics = iterate(self.flags, env, learner, carry[2], spent)
-        for name, value in metrics.items():
-            require(name not in ("step", "time"), f"Each row has a {name}. Rename that metric.")
-            is_number = np.shape(value) == () and not isinstance(value, dict)
-            require(is_number, f"The metric {name} is no single number. Log a mean, or each part.")
-        (fields, replay), over, self.stride = self.split(learner), steps.game_over, steps.valid.size
-        places = jnp.where(over, over.sum() - over.cumsum().reshape(over.shape), 100)  # 0 is newest
-        recent = jax.tree.map(lambda old: jnp.roll(old, over.sum()), carry[3])
-        recent = {name: recent[name].at[places].set(steps.report[name]) for name in recent}
-        finite = jnp.isfinite(jnp.hstack([jnp.ravel(a) for a in jax.tree.leaves(fields)])).all()
-        seen = steps.observation.reshape(-1, *env.observation_shape)
-        seen = seen[:: math.ceil(len(seen) / (16 if env.has_images else 256))]
-        summary = for_host(steps), finite, metrics, masked_mean(steps.reward, steps.valid), recent
-        return (fields, replay, state, recent), seen, summary
-
-    def advance(self, fields: Record, replay: Record, *inputs: Any) -> Any:  # `count` iterations
-        def one(index: Array, so_far: Any) -> Any:
-            carry, seen, summary = iteration(so_far[0], shares[index])
-            return carry, seen, jax.tree.map(lambda a, b: a.at[index].set(b), so_far[2], summary)
-
-        carry, (shares, count) = (fields, replay, *inputs[:2]), inputs[2:]
-        _, seen, summary = jax.eval_shape(iteration := jax.jit(self.iteration), carry, shares[0])
-        summaries = jax.tree.map(lambda a: jnp.zeros((LONGEST_CALL, *a.shape), a.dtype), summary)
-        return jax.lax.fori_loop(0, count, one, (carry, jnp.zeros_like(seen), summaries))
-
-
-class Training:  # the host's side of a run: it plans calls, checks them, logs, evaluates and saves
-    def __init__(self, program: Program, flags: Flags, folder: RunFolder, launch: float) -> None:
-        self.program, self.env, self.folder, self.launch = program, program.env, folder, launch
-        self.progress, agent, paths = Progress(), None, folder.checkpoints() if flags.resume else []
-        if flags.init_from and not paths:
-            agent, _ = load_agent(Path(flags.init_from), flags, self.env)
-        self.fields, self.replay = program.init(derive_seed(flags.seed, 1), agent)
-        if paths:
-            self.restore(*folder.read_newest(paths))
-        folder.claim(resume=bool(flags.resume))
-        if idle := bool(paths) and self.progress.share_spent(flags) >= 1:
-            had = folder.read_flags()  # The record keeps the budgets that the run really had.
-            ended = self.progress.share_spent(had) >= 1
-            steps = had.total_timesteps if ended else self.progress.step
-            flags = dataclasses.replace(flags, total_timesteps=steps, time_budget=had.time_budget)
-        self.flags, config, env = flags, folder.write_config(flags, trains=not idle), self.env
-        both = {"observation": env.observation_space, "action": env.action_space}
-        folder.write_json("spaces.json", both, default=describe_space)
-        (folder.path / "result.json").unlink(missing_ok=True)
-        for path in [p for p in folder.checkpoints() if int(p.stem[5:]) > self.progress.step]:
-            path.rename(path.with_suffix(".damaged"))
-        where = f"{flags.num_envs} {flags.env_backend} environments and {config['device']}"
-        say(f"{ALGORITHM} on {flags.env_id}, with {where}: {env}. Writing to {folder.name}")
-        self.time_zero, self.counted = launch - self.progress.seconds, set[str]()
-        self.saved_step = self.logged_step = self.progress.step
-        self.pace = self.busy = self.ticked = self.next_line = self.start = 0.0  # all in seconds
-        self.seen: Any = np.random.default_rng(0).standard_normal((16, *env.observation_shape), "f")
-        self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
-        self.logger, self.writer = Logger(folder.path, self.progress.step), ThreadPoolExecutor(1)
-        self.writing, self.learning = self.writer.submit(lambda: None), Metrics()
-        self.next_save = time.monotonic() + flags.checkpoint_every_seconds
-        if flags.track:
-            self.logger.track(flags, folder.path, config["run_id"])
-
-    def restore(self, arrays: Record, progress: Progress) -> None:
-        run, defaults, self.progress = self.folder, self.program.kind._field_defaults, progress
-        optional = arrays_by_path({name: self.fields.get(name) for name in defaults})
-        self.fields = run.restore(optional | arrays, self.fields, self.env)
-        if self.replay and (paths := run.checkpoints("replay")):
-            if (step := run.read_newest(paths)[1].step) != progress.step:
-                warn(f"replay.npz is from step {step}, the checkpoint from {progress.step}.")
-            leaves = [run.refill(*named) for named in arrays_by_path(self.replay).items()]
-            self.replay = jax.tree.unflatten(jax.tree.structure(self.replay), leaves)
-        elif self.replay:
-            warn("replay.npz is missing, so the replay buffer starts empty.")
-        if progress.env_state is not None:
-            with self.env.blaming("while its state was restored"):
-                self.env.source.envs.load_state_dict(progress.env_state)
+    def elapsed(self) -> float:
+        return self.now() - self.time_zero
 
     def spent(self) -> float:
-        self.progress.seconds = time.monotonic() - self.time_zero
-        return self.progress.share_spent(self.flags)
+        """The share of the budget that is spent now, to which the progress is brought up."""
+        self.progress.seconds = self.elapsed()
+        return share_spent(self.flags, self.progress.step, self.progress.seconds)
 
-    def passed(self, interval: int, step: int) -> bool:
-        return interval > 0 and step % interval < self.program.stride
+    def seconds_left(self) -> float:
+        spent = self.spent()
+        step = self.progress.step + self.stride
+        after_one_more = share_spent(self.flags, step, self.progress.seconds + self.pace)
+        return self.pace * (1 - spent) / (after_one_more - spent or 1)
 
-    def plan(self, ahead: int) -> list[float]:  # the next call's `spent`s, with `ahead` under way
-        flags, shares, now = self.flags, list[float](), time.monotonic()
+    def has_just_passed(self, interval: int, step: int | None = None) -> bool:
+        """Whether the iteration that ends at this step passed a multiple of the interval."""
+        step = self.progress.step if step is None else step
+        return interval > 0 and step % interval < self.stride
+
+    def is_save_due(self) -> bool:
+        return self.now() >= self.next_save
+
+    def note_save(self) -> None:
+        self.next_save = self.now() + self.flags.checkpoint_every_seconds
+
+    def plan(self, ahead: int, one_at_a_time: bool) -> list[float]:
+        """The `spent` of each iteration in the next call, while `ahead` are still under way.
+
+        It ends where the host has something to do, and is empty if that is next.
+        """
+        now = self.now()
+        shares: list[float] = []
         for index in range(ahead, ahead + LONGEST_CALL):
-            step, wait = self.progress.step + index * self.program.stride, index * self.pace
-            share = Progress(step, now + wait - self.time_zero).share_spent(flags, self.start)
-            pause = self.passed(flags.eval_every_steps, step) or now + wait >= self.next_save
-            pause |= flags.env_backend == "gymnasium" or not self.learning  # A warm-up has no pace.
-            pause |= len(shares) * self.pace > 0.25 or wait > 0.6  # seconds, so signals are heard
-            if share >= 1 or STOP_SIGNALS or (index and pause):
+            step = self.progress.step + index * self.stride
+            wait = index * self.pace
+            share = share_spent(self.flags, step, now + wait - self.time_zero, self.start_up)
+            must_pause = (
+                one_at_a_time
+                or self.has_just_passed(self.flags.eval_every_steps, step)
+                or now + wait >= self.next_save
+                or len(shares) * self.pace > SECONDS_IN_A_CALL
+                or wait > SECONDS_PLANNED_AHEAD
+            )
+            if share >= 1 or (index > 0 and must_pause):
                 break
             shares.append(share)
         return shares
 
-    def take(self, fields: Record, seen: Array, summaries: Any, count: int) -> None:
-        fetched, progress, stride = jax.device_get(summaries), self.progress, self.program.stride
-        each = [jax.tree.map(operator.itemgetter(index), fetched) for index in range(count)]
-        for index, (sizes, finite, *_) in enumerate(each):
-            when = f"between steps {(step := progress.step + index * stride)} and {step + stride}"
-            self.env.check(sizes, when)
-            if not finite:
-                names = (n for n, a in arrays_by_path(fields).items() if not np.isfinite(a).all())
-                raise RunError(f"{next(names, 'It')} diverged {when}. Try a lower --learning-rate.")
-        self.fields, self.seen, self.pace = fields, seen, (time.monotonic() - self.ticked) / count
-        for *_, metrics, self.reward, self.recent in each:
-            self.ticked, self.busy = self.ticked + self.pace, self.busy + self.pace
-            progress.step, progress.seconds = progress.step + stride, self.ticked - self.time_zero
-            if metrics.pop("updated", True):
-                self.learning = metrics | {"train/budget_spent": progress.share_spent(self.flags)}
-            if self.passed(self.flags.log_every_steps, progress.step):
-                self.log()
-        if (spent := self.spent()) >= 1 or self.ticked > self.next_line:
-            score = average_reports(self.recent, "", set()).get("return")
-            text = f"step {progress.step:,}  {stride / self.pace:,.0f} steps/s  "
-            text += "no episode yet" if score is None else f"return {score:.1f}"
-            then = Progress(progress.step + stride, progress.seconds + self.pace)
-            left = self.pace * (1 - spent) / (then.share_spent(self.flags) - spent or 1)
-            text += f"  {tqdm.format_interval(left)} left"
-            self.next_line, self.bar.n = self.ticked + (10 if self.bar.disable else 0.2), spent
-            say(f"{spent:4.0%}  {text}") if self.bar.disable else self.bar.set_description_str(text)
+    def time_call(self, iterations: int) -> None:
+        """A call has returned. Its iterations are taken to have been equally long."""
+        self.pace = (self.now() - self.last_tick) / iterations
 
-    def log(self) -> None:
-        progress, row = self.progress, average_reports(self.recent, "train/", self.counted)
-        row["train/steps_per_second"] = (progress.step - self.logged_step) / self.busy
-        row |= {"train/mean_reward": self.reward, "train/window": sum(self.recent["length"] > 0)}
-        self.logger.log(progress, self.learning | row)
-        self.busy, self.logged_step = 0.0, progress.step
+    def tick(self) -> None:
+        """Count one of them."""
+        self.last_tick += self.pace
+        self.progress.step += self.stride
+        self.progress.seconds = self.last_tick - self.time_zero
 
-    def parts(self) -> Record:  # By the probe, another file is known to play the same policy.
-        actions = self.program.policy(self.fields["agent"], self.seen)
-        return self.fields | {"probe": {"observations": self.seen, "actions": actions}}
+    def leave_out(self, seconds: float) -> None:
+        """Time that is the budget's, but that no iteration took."""
+        self.last_tick += seconds
 
-    def write(self, parts: Record, replay: Record, progress: Progress) -> None:
-        for name, rows in (replay := arrays_by_path(replay)).items():  # Only filled ones are saved.
-            filled = np.flatnonzero(rows.any(axis=tuple(range(1, rows.ndim))))
-            replay[name] = rows[: filled.max(initial=0) + 1] if rows.ndim else rows
-        if replay:
-            self.folder.save("replay", replay, progress)
-        self.folder.save(f"step_{progress.step:015d}", parts, progress)
-        for old in self.folder.checkpoints()[self.flags.keep_checkpoints :]:
+
+# ---- run_folder.py -------------------------------------------------------------------------------
+# A run's folder: its lock, its settings, its spaces, and the paths of its checkpoints.
+
+STEP_DIGITS = 15  # in a checkpoint's name
+
+
+class WrongFile(UsageError):
+    """This file cannot play the run. The one that trained it can."""
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("step_"))
+
+
+class RunFolder:
+    def __init__(self, path: str | Path, home: str = "") -> None:
+        """A relative path starts at `home`, since an environment may change the working folder."""
+        self.name = str(path)
+        self.path = Path(home, path)
+        self.resources = contextlib.ExitStack()
+
+    def claim(self, is_resumed: bool) -> None:
+        """Lock it until `close`. From now on, `path` follows the folder if that is moved."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            names = [path.name for path in self.path.iterdir() if path.suffix != ".partial"]
+            require(
+                is_resumed or set(names) <= {".lock"},
+                f"{self.name} is not empty. Give --resume or a new folder.",
+            )
+            lock = self.resources.enter_context(
+                (self.path / ".lock").open("a")
+            )  # writable, for NFS
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except BlockingIOError as error:
+            raise UsageError(f"Another process has {self.name}.") from error
+        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+            raise UsageError(f"Cannot use {self.name} ({error}). Change --run-dir.") from error
+        self.resources.callback(os.close, descriptor)
+        if sys.platform == "linux":
+            self.path = Path(f"/proc/self/fd/{descriptor}")
+
+    def close(self) -> None:
+        self.resources.close()
+
+    def wrong_file(self, reason: str) -> WrongFile:
+        has_script = (self.path / "script.py").exists()
+        which = f", {Path(self.name, 'script.py')}" if has_script else ""
+        return WrongFile(f"{reason} Use the file that trained it{which}.")
+
+    def write_json(self, name: str, content: Record) -> None:
+        text = json.dumps(content, allow_nan=False, indent=2)
+        write_atomically(self.path / name, text.encode())
+
+    def write_config(self, config: Record) -> None:
+        """Twice, since without it no checkpoint can be opened."""
+        self.write_json("config.json", config)
+        self.write_json("config.backup", config)
+
+    def read_config(self) -> Record:
+        config = read_json(self.path / "config.json")
+        is_sound = {"algorithm", "format"} <= config.keys()
+        has_backup = (self.path / "config.backup").exists()
+        require(
+            is_sound and isinstance(config.get("settings"), dict),
+            f"{self.name} holds no run: it has no sound config.json."
+            + (" Copy its config.backup to that name." if has_backup else ""),
+        )
+        if config["algorithm"] != ALGORITHM:
+            raise self.wrong_file(f"Use {config['algorithm']}.py, or a copy, for {self.name}.")
+        require(
+            config["format"] == FORMAT,
+            f"{self.name} has format {config['format']}. Upgrade this file.",
+        )
+        return config
+
+    def read_flags(self, whole: bool = False) -> Flags:
+        """Unless they are wanted `whole`, another file's own settings are passed over: the probe
+        in a checkpoint then shows whether this one acts the same without them."""
+        config = self.read_config()
+        stored = LEGACY | RUNTIME_LEGACY | config["settings"] | {"resume": None}
+        known = vars(Flags()).keys()
+        unknown = stored.keys() - known
+        if not whole:
+            unknown -= set(config.get("own_settings", []))
+        if unknown:
+            raise self.wrong_file(f"{self.name} has the settings {sorted(unknown)}.")
+        values: Record = {}
+        for name in known & stored.keys():
+            values[name] = tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
+        return Flags(**values)
+
+    def read_result(self) -> Record:
+        return read_json(self.path / "result.json")
+
+    def write_spaces(self, mapping: SpaceMap) -> None:
+        both = {"observation": mapping.observation_space, "action": mapping.action_space}
+        text = json.dumps(both, default=describe_space)
+        write_atomically(self.path / "spaces.json", text.encode())
+
+    def read_spaces(self, flags: Flags) -> SpaceMap | None:
+        """Those that it was trained on, if spaces.json is there and says which."""
+        stored = read_json(self.path / "spaces.json")
+        try:
+            return SpaceMap(read_space(stored["observation"]), read_space(stored["action"]), flags)
+        except (LookupError, TypeError, ValueError, AttributeError, SyntaxError):
+            return None
+
+    def checkpoint_path(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.npz"
+
+    def checkpoints(self) -> list[Path]:
+        """Those of single steps, the newest first."""
+        pattern = "checkpoints/step_" + "[0-9]" * STEP_DIGITS + ".npz"
+        return sorted(self.path.glob(pattern), reverse=True)
+
+
+# ---- checkpoints.py ------------------------------------------------------------------------------
+# A learner as a NumPy archive: writing it, and reading it back as the same policy.
+
+ROWS_IN_A_PIECE = 256  # of a replay buffer, as it is read
+# The LEGACY of `Moments`: a checkpoint that lacks these of its arrays behaved as with zeros there.
+LATER_ARRAYS = re.compile(r"(.*/)?(resolution|rounded_off/(mean|variance|samples))")
+
+
+class StoredCheckpoint(NamedTuple):
+    arrays: dict[str, np.ndarray]  # by path, but for a replay buffer's
+    progress: Progress
+
+
+def arrays_by_path(tree: Record) -> Record:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): array
+        for path, array in jax.tree.leaves_with_path(tree)
+    }
+
+
+def write_checkpoint(path: Path, tree: Record, progress: Progress) -> None:
+    counters = json.dumps(vars(progress), default=tag_array)
+    with atomic_file(path) as file:
+        np.savez(file, progress=counters, **arrays_by_path(tree))
+
+
+def read_checkpoint(path: Path) -> StoredCheckpoint | None:
+    """None, with a warning, if it is damaged."""
+    try:
+        with path.open("rb") as file, np.load(file) as archive:
+            if archive.zip.testzip():
+                raise ValueError("a checksum differs")
+            progress = Progress(**json.loads(str(archive["progress"]), object_hook=untag))
+            arrays = {name: archive[name] for name in archive if name.split("/")[0] != "replay"}
+    except Exception as error:  # A damaged archive raises errors of many kinds.
+        warn_once(f"{path.resolve()} is damaged ({error}).")
+        return None
+    if "probe/actions" not in arrays:  # The first release had none, and added this at each use.
+        arrays |= {name: arrays[name] + 1e-8 for name in arrays if name.endswith("/variance")}
+    return StoredCheckpoint(arrays, progress)
+
+
+def read_newest(folder: RunFolder, paths: list[Path]) -> StoredCheckpoint:
+    for path in paths:
+        if checkpoint := read_checkpoint(path):
+            return checkpoint
+    raise UsageError(f"{folder.name} has no older checkpoint. Restore the damaged, or delete it.")
+
+
+def require_same_actions(folder: RunFolder, arrays: Record, agent: Any, env: SpaceMap) -> None:
+    """A checkpoint's probe has some observations, and what its own file made of them."""
+    if "probe/actions" not in arrays:
+        return
+    stored = arrays["probe/actions"]
+    actions = exact_policy(folder.read_flags(), env)(agent, arrays["probe/observations"])
+    # Rounding moves a number a little, and can tip a rare choice that is all but level.
+    slack = 2e-4 + 0.005 * abs(stored).max() if env.action_choices is None else 0
+    if not np.mean(abs(actions - stored) <= slack) > 0.99:
+        raise folder.wrong_file(f"This file acts differently from the run in {folder.name}.")
+
+
+def restore_arrays(folder: RunFolder, arrays: Record, template: Record, env: SpaceMap) -> Record:
+    """The template's tree with the stored arrays, once its agent is seen to act as the run did."""
+    if trained_on := folder.read_spaces(folder.read_flags()):
+        require_same_meaning(trained_on, env, folder.name)
+    leaves = []
+    for name, like in arrays_by_path(template).items():
+        if name not in arrays and LATER_ARRAYS.fullmatch(name):
+            arrays = arrays | {name: np.zeros(like.shape, like.dtype)}
+        if name not in arrays or arrays[name].shape != like.shape:
+            raise folder.wrong_file(
+                f"{folder.name} does not fit this network on these spaces: it has no {name} of "
+                f"shape {like.shape}."
+            )
+        leaves.append(jax.device_put(arrays[name]))
+    restored = jax.tree.unflatten(jax.tree.structure(template), leaves)
+    require_same_actions(folder, arrays, restored["agent"], env)
+    return restored
+
+
+def load_agent(folder: Path, flags: Flags, env: SpaceMap) -> tuple[Any, Progress]:
+    """The agent of the checkpoint that --checkpoint chooses, and how far its run had come."""
+    run = RunFolder(folder)
+    paths = run.checkpoints()
+    if flags.checkpoint == "best":
+        paths = list(filter(Path.exists, [run.checkpoint_path("best")]))
+    require(paths, f"{folder} has no {flags.checkpoint} checkpoint yet. Train on with --resume.")
+    arrays, progress = read_newest(run, paths)
+    template = jax.eval_shape(lambda: init_agent(flags, env, jax.random.PRNGKey(0)))
+    return restore_arrays(run, arrays, {"agent": template}, env)["agent"], progress
+
+
+def recent_observations(folder: Path) -> np.ndarray | None:
+    """Some of those that the networks saw last, which the first release did not keep."""
+    run = RunFolder(folder)
+    return read_newest(run, run.checkpoints()).arrays.get("probe/observations")
+
+
+def put_rows(buffer: Array, rows: Array, start: int) -> Array:
+    whole = jax.lax.dynamic_update_slice_in_dim(jnp.atleast_1d(buffer), rows, start, axis=0)
+    return whole.reshape(buffer.shape)
+
+
+def refill_buffer(path: Path, name: str, buffer: Array) -> Array:
+    """Piece by piece, so that memory never holds a second copy."""
+    put_in_place = jax.jit(put_rows, donate_argnums=0)
+    row_shape = buffer.shape[1:]
+    piece_bytes = ROWS_IN_A_PIECE * math.prod(row_shape) * buffer.itemsize
+    start = 0
+    with np.load(path) as archive, archive.zip.open(f"{name}.npy") as file:
+        np.lib.format.read_magic(file)
+        np.lib.format.read_array_header_1_0(file)
+        while piece := file.read(piece_bytes):
+            rows = np.frombuffer(piece, buffer.dtype).reshape(-1, *row_shape)
+            buffer = put_in_place(buffer, rows, start).block_until_ready()
+            start += len(rows)
+    return buffer
+
+
+def restore_replay(folder: RunFolder, empty: Any, step: int) -> Any:
+    """A run can go on without its buffer, and so is not stopped by the loss of it."""
+    path = folder.checkpoint_path("replay")
+    stored = read_checkpoint(path) if path.exists() else None
+    if not stored:
+        warn_once("replay.npz is missing or damaged, so the replay buffer starts empty.")
+        return empty
+    if stored.progress.step != step:
+        warn_once(f"replay.npz is from step {stored.progress.step}, the checkpoint from {step}.")
+    buffers = arrays_by_path({"replay": empty})
+    leaves = [refill_buffer(path, name, buffer) for name, buffer in buffers.items()]
+    return jax.tree.unflatten(jax.tree.structure(empty), leaves)
+
+
+def without_unfilled_rows(rows: np.ndarray) -> np.ndarray:
+    if not rows.ndim:
+        return rows
+    filled = np.flatnonzero(rows.any(axis=tuple(range(1, rows.ndim))))
+    return rows[: filled.max(initial=0) + 1]
+
+
+class Checkpointer:
+    """Writes a run's checkpoints on a thread of its own, while training goes on."""
+
+    def __init__(self, folder: RunFolder, keep: int) -> None:
+        self.folder = folder
+        self.keep = keep
+        self.writer = ThreadPoolExecutor(1)
+        self.writing: Future[None] | None = None
+
+    def write(self, tree: Record, replay: Any, progress: Progress) -> None:
+        if replay is not None:
+            filled = jax.tree.map(without_unfilled_rows, replay)
+            write_checkpoint(self.folder.checkpoint_path("replay"), {"replay": filled}, progress)
+        path = self.folder.checkpoint_path(f"step_{progress.step:0{STEP_DIGITS}d}")
+        write_checkpoint(path, tree, progress)
+        for old in self.folder.checkpoints()[self.keep :]:
             old.unlink()
 
-    def save(self, after_fault: bool = False) -> None:  # A thread writes while training goes on.
-        self.writing.result()
-        if hasattr(self.env.source.envs, "state_dict") and not after_fault:
-            with self.env.blaming("during a save"):
-                self.progress.env_state = self.env.source.envs.state_dict()
-        is_sound = not after_fault or self.flags.env_backend == "gymnasium"  # which masks bad steps
-        replay, progress = jax.device_get(self.replay if is_sound else {}), self.progress
-        self.writing = self.writer.submit(self.write, self.parts(), replay, deepcopy(progress))
-        if replay and jax.default_backend() == "cpu":  # There, the buffer was not copied.
-            self.writing.result()
-        self.saved_step = progress.step
-        self.next_save = time.monotonic() + self.flags.checkpoint_every_seconds
+    def save(self, tree: Record, replay: Any, progress: Progress) -> None:
+        self.wait()
+        on_host = jax.device_get(replay)
+        self.writing = self.writer.submit(self.write, tree, on_host, copy.deepcopy(progress))
+        if replay is not None and jax.default_backend() == "cpu":  # There it was not copied.
+            self.wait()
 
-    def evaluate(self) -> list[float]:
-        started, flags, progress, folder = time.monotonic(), self.flags, self.progress, self.folder
-        env, record = self.program.evaluation_env or make_evaluation_env(flags), -math.inf
-        self.program.evaluation_env = env if env.flags.env_backend == "jax" else None
-        video = folder.path.resolve() / "videos" / f"step_{progress.step}.mp4"
-        if episodes := evaluate(flags, self.fields["agent"], video, env):
-            metrics = announce_evaluation(episodes, progress.step, self.counted)
-            self.logger.log(progress, metrics, video if flags.capture_video else None)
-            with suppress(UsageError):
-                record = cast(float, folder.read_newest(folder.checkpoints("best"))[1].eval_return)
-            if (score := metrics["eval/return"]) > record:
-                folder.save("best", self.parts(), dataclasses.replace(progress, eval_return=score))
-        progress.eval_seconds += time.monotonic() - started
-        self.ticked += time.monotonic() - started  # The rate of training leaves it out.
-        return [episode["return"] for episode in episodes]
+    def save_if_best(self, tree: Record, progress: Progress, score: float) -> None:
+        path = self.folder.checkpoint_path("best")
+        best = read_checkpoint(path) if path.exists() else None
+        record = best.progress.eval_return if best else None
+        if record is None or score > record:
+            scored = copy.copy(progress)
+            scored.eval_return = score
+            write_checkpoint(path, tree, scored)
 
-    def evaluate_if_due(self) -> None:
-        is_due = self.passed(self.flags.eval_every_steps, self.progress.step) and self.spent() < 1
-        if is_due and self.flags.eval_episodes:
-            self.evaluate()
+    def wait(self) -> None:
+        """Until the last checkpoint is written. This raises whatever stopped that."""
+        writing, self.writing = self.writing, None
+        if writing:
+            writing.result()
 
-    def first_carry(self) -> tuple[Any, ...]:  # for `Program.advance`
-        state, no_episodes = self.env.reset(), np.full(100, np.nan, "float32")
-        return self.fields, self.replay, state, dict.fromkeys(state.last.report, no_episodes)
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # The run has failed already, or has waited.
+            self.wait()
+        self.writer.shutdown()
 
-    def spend_budget(self) -> None:  # Each call is sent off before the last one's results are read.
-        carry, pending, started = self.first_carry(), cast(Any, None), time.monotonic()
-        advance = jax.jit(self.program.advance, donate_argnums=1)
-        compiled = advance.lower(*carry, np.zeros(LONGEST_CALL, "float32"), 0).compile()
-        self.ticked = time.monotonic()
-        self.progress.compile_seconds += self.ticked - started
-        self.start = self.ticked - self.launch  # Schedules begin now, however long that took.
-        while (shares := self.plan(ahead=pending[-1] if pending else 0)) or pending:
-            earlier, pending, padded = pending, None, np.resize(shares, LONGEST_CALL).astype("f")
-            if shares:
-                carry, *results = self.env.call(compiled, *carry, padded, len(shares))
-                self.replay, pending = carry[1], (carry[0], *results, len(shares))
-            if STOP_SIGNALS and self.flags.env_backend == "gymnasium" and shares:
-                return  # It has skipped the remaining steps.
-            if earlier:
-                self.take(*earlier)
-            if not pending:
-                self.evaluate_if_due()
-            if not pending and time.monotonic() >= self.next_save:
-                self.save()
 
-    @contextmanager
-    def concluding(self) -> Iterator[None]:  # Saves, evaluates, and in any case writes the result.
-        status, returns, progress = "failed", list[float](), self.progress
+# ---- tracking.py ---------------------------------------------------------------------------------
+# Weights & Biases, which gets a run's settings and metrics and nothing else.
+
+LOCAL_SETTINGS = ("run_dir", "resume", "watch", "init_from")  # paths on this machine
+WANDB_OPTIONS = {
+    "init_timeout": 10,
+    "finish_timeout": 300,
+    # Left to itself, it sends the command line, the output, paths, the host and the git remote.
+    "console": "off",
+    "host": "",
+    "program": ALGORITHM,
+    "disable_git": True,
+    "disable_code": True,
+    "disable_job_creation": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
+
+
+def tracking_account(run_id: str) -> str:
+    """Tells whether the same W&B key is at hand as when a run began, and does not reveal it."""
+    key = os.environ.get("WANDB_API_KEY", "")
+    if not key:
+        with contextlib.suppress(OSError, netrc.NetrcParseError):
+            logins = netrc.netrc(os.environ.get("NETRC")).hosts
+            key = "".join(password for host, (_, _, password) in logins.items() if "wandb" in host)
+    return hashlib.sha256(f"{run_id} {key}".encode()).hexdigest()[:16]
+
+
+class Tracker:
+    """A run goes on whatever happens to its tracking."""
+
+    def __init__(self, flags: Flags, folder: Path, run_id: str) -> None:
+        self.wandb = import_name("wandb", "Install it, or leave out --track.")
+        self.run: Any = None
+        settings = {
+            name: value for name, value in vars(flags).items() if name not in LOCAL_SETTINGS
+        }
+        options = {
+            "project": flags.wandb_project_name,
+            "entity": flags.wandb_entity,
+            "group": os.environ.get("WANDB_RUN_GROUP", f"{ALGORITHM}-{flags.env_id}"),
+            "name": shareable(f"{flags.exp_name}-{flags.env_id}-{flags.seed}"),
+            "id": run_id,
+            "config": shareable(settings) | {"algorithm": ALGORITHM},
+            "dir": folder.resolve(),
+        }
+        self.connect(options, mode=None)
+        if self.run is None:
+            with contextlib.suppress(Exception):
+                self.wandb.teardown()
+            self.connect(options, mode="offline")
+
+    def connect(self, options: Record, mode: str | None) -> None:
+        with surviving("W&B"):
+            self.run = self.wandb.init(
+                mode=mode,
+                resume="allow",
+                reinit="create_new",
+                settings=self.wandb.Settings(**WANDB_OPTIONS),
+                **options,
+            )
+            self.run.define_metric("*", step_metric="step")
+
+    def log(self, row: Record, video: Path | None) -> None:
+        if self.run is None:
+            return
+        with surviving("W&B"):
+            if video:
+                row = row | {"eval/video": self.wandb.Video(str(video), format="mp4")}
+            self.run.log(row)
+
+    def close(self, exit_status: int) -> None:
+        if self.run is not None:
+            with surviving("W&B"):
+                self.run.finish(exit_code=exit_status)
+
+
+# ---- logger.py -----------------------------------------------------------------------------------
+# Rows of metrics, one for a step, in metrics.jsonl and for TensorBoard.
+
+
+def as_line(row: Record) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
+def rewind_metrics(path: Path, step: int) -> Record:
+    """Drop the rows of steps that will be taken again, and damaged ones. Returns the last left."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    last_row = {}
+    with atomic_file(path) as kept:
+        for number, line in enumerate(lines, 1):
+            try:
+                row = json.loads(line)
+                is_kept = row["step"] <= step
+            except (ValueError, LookupError, TypeError, RecursionError):
+                warn_once(f"Line {number} of metrics.jsonl is damaged, and is left out.")
+                continue
+            if is_kept:
+                kept.write(as_line(row))
+                last_row = row
+    return last_row
+
+
+def append_event(path: Path, event: Event) -> None:
+    """tensorboardX's own writer keeps its file open, and syncs the disk at every flush."""
+    content = event.SerializeToString()
+    length = struct.pack("<Q", len(content))
+    with path.open("ab") as file:
+        for field in (length, content):
+            file.write(field + struct.pack("<I", masked_crc32c(field)))
+
+
+class MetricsLogger:
+    """It keeps no file open, so that hundreds of seeds can share a process."""
+
+    def __init__(self, folder: Path, step: int, tracker: Tracker | None = None) -> None:
+        self.path = folder / "metrics.jsonl"
+        self.last_row = rewind_metrics(self.path, step)
+        self.tracker = tracker
+        self.events = folder / f"events.out.tfevents.{time.time_ns()}"
+        append_event(self.events, Event(wall_time=time.time(), file_version="brain.Event:2"))
+        restart = Event(step=step + 1, session_log={"status": SessionLog.START})
+        append_event(self.events, restart)  # TensorBoard then drops what came after this step.
+
+    def log(self, progress: Progress, metrics: Metrics, video: Path | None = None) -> None:
+        """Metrics for a step that has a row already are added to that."""
+        finite = {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
+        row = {"step": progress.step, "time": round(progress.seconds, 3)} | finite
+        with self.path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            if self.last_row.get("step") == progress.step:
+                row = self.last_row | finite
+                file.seek(-len(as_line(self.last_row)), os.SEEK_END)
+            file.write(as_line(row))
+            file.truncate()
+        self.last_row = row
+
+        values = [{"tag": key, "simple_value": value} for key, value in finite.items()]
+        event = Event(wall_time=time.time(), step=progress.step, summary={"value": values})
+        append_event(self.events, event)
+        if self.tracker:
+            self.tracker.log(row, video)
+
+    def close(self, exit_status: int) -> None:
+        if self.tracker:
+            self.tracker.close(exit_status)
+
+
+# ---- resolving.py --------------------------------------------------------------------------------
+# From a command line to a run's settings.
+
+TASK_SETTINGS = {"env_id", "env_backend", "env_kwargs", "env_wrappers"}
+SCORED_TASK_SETTINGS = {"eval_env_id", "eval_env_backend", "eval_env_kwargs"}
+INPUT_SETTINGS = {"actor_keys", "legacy_spaces", "observation_origin"}  # what the networks see
+ORIGIN_SETTINGS = {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
+VIEWING_SETTINGS = {"device", "render", "capture_video", "checkpoint"}
+
+
+def require_own_names() -> None:
+    """The two halves of a file share one namespace, in which the runtime has the last word."""
+    taken = [name for name, value in NAMES_ABOVE.items() if globals().get(name) is not value]
+    require(
+        not taken,
+        f"This file defines {', '.join(taken)} above its banner, and the runtime below needs that "
+        "name for itself. Rename yours.",
+    )
+
+
+def names_on_resume(stored: Flags) -> tuple[set[str], set[str]]:
+    """Which settings are inherited, and which cannot change."""
+    fixed = {*vars(Settings()), *TASK_SETTINGS, *INPUT_SETTINGS, *ORIGIN_SETTINGS, "action_repeat"}
+    return set(vars(stored)), fixed
+
+
+def names_on_watch(stored: Flags) -> tuple[set[str], set[str]]:
+    inherited = set(vars(stored)) - VIEWING_SETTINGS
+    if not stored.eval_episodes:
+        inherited.remove("eval_episodes")
+    return inherited, {*stored.tied_to_weights(), *INPUT_SETTINGS}
+
+
+def names_on_warm_start(stored: Flags, env_id: str) -> tuple[set[str], set[str]]:
+    fixed = {*stored.tied_to_weights(), *INPUT_SETTINGS}
+    inherited = {*fixed, "action_repeat"}
+    if env_id == stored.env_id:
+        inherited |= {*TASK_SETTINGS, *SCORED_TASK_SETTINGS, "async_envs"}
+    if hasattr(stored, "free_to_retrain"):
+        fixed -= set(stored.free_to_retrain())
+    return inherited, fixed
+
+
+def inherited_flags(given: Record) -> Record:
+    """What the run that is resumed, watched or started from hands on."""
+    opened = given.get("resume") or given.get("init_from")
+    watched = given.get("watch")
+    require(not (opened and watched), "Give only one of --resume, --watch and --init-from.")
+    if not (opened or watched):
+        return {}
+    folder = RunFolder(str(opened or watched))
+    stored = folder.read_flags(whole=bool(given.get("resume")))
+    if given.get("resume"):
+        names, fixed = names_on_resume(stored)
+    elif watched:
+        names, fixed = names_on_watch(stored)
+    else:
+        names, fixed = names_on_warm_start(stored, given.get("env_id", stored.env_id))
+
+    for name in sorted(fixed & given.keys()):
+        had = getattr(stored, name)
+        value = tuple(given[name]) if isinstance(given[name], list) else given[name]
+        require(
+            value == had,
+            f"{as_flag(name)} cannot change: {folder.name} has {shareable(had)}. Leave it out, or "
+            "start anew.",
+        )
+    inherited = {name: getattr(stored, name) for name in names - given.keys()}
+    require_trusted(folder.path, inherited, given)
+    if given.get("resume") and inherited.get("track"):
+        config = folder.read_config()
+        if config.get("tracking_account") != tracking_account(config.get("run_id", "")):
+            warn_once("This run is not known to be your W&B account's. To log it, give --track.")
+            inherited["track"] = False
+    return inherited
+
+
+def select_device(device: str) -> None:
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
+    platforms = "cpu" if device == "cpu" else os.environ.get("JAX_PLATFORMS")
+    if platforms:  # Callbacks need the CPU too.
+        jax.config.update("jax_platforms", platforms if "cpu" in platforms else f"{platforms},cpu")
+    if device == "gpu" or platforms == "cuda":
+        has_gpu = jax.default_backend() == "gpu"
+        require(has_gpu, "JAX sees no GPU. Install jax[cuda12], or give --device cpu.")
+
+
+def backends_for(flags: Flags, given: Record) -> Record:
+    """The sources of training, and of an evaluation on another id."""
+    backend = find_source(flags.env_id, flags.env_backend, bool(flags.env_wrappers)).name
+    other_id = given.get("eval_env_id")
+    if not other_id or given.get("eval_env_backend"):
+        return {"env_backend": backend}
+    try:
+        other = find_source(other_id, backend)
+    except UsageError:
+        other = find_source(other_id, "auto")
+    return {"env_backend": backend, "eval_env_backend": other.name}
+
+
+def preset_for(env_id: str, backend: str) -> Record:
+    source = SOURCES[backend]
+    words = {env_id, *source.family_of(env_id), backend, jax.default_backend()}
+    preset = {"total_timesteps": 1_000_000} | source.defaults_of(env_id)
+    for name, values in PRESETS.items():
+        if set(name.split()) <= words:
+            preset |= values
+    return preset
+
+
+def step_budget_for(given: Record, inherited: Record, preset: Record) -> Record:
+    """A time budget lifts a step budget, unless the user chose that one."""
+    is_chosen = "total_timesteps" in given or inherited.get("steps_given")
+    if given.get("resume") and is_chosen is None:  # The first release did not note it.
+        is_preset = inherited["total_timesteps"] == preset["total_timesteps"]
+        is_chosen = inherited.get("time_budget") or not is_preset
+    if given.get("time_budget") and not is_chosen:
+        return {"steps_given": False, "total_timesteps": None}
+    return {"steps_given": bool(is_chosen)}
+
+
+def hash_task(flags: Flags) -> dict[str, str]:
+    modules = [module for _, _, module in modules_named(vars(flags))]
+    for task in (flags, evaluation_flags(flags)):
+        modules += find_source(task.env_id, task.env_backend).modules_behind(task.env_id)
+    return hash_own_modules(modules)
+
+
+def check_flags(flags: Flags, given: Record) -> None:
+    scored = evaluation_flags(flags)
+    training = SOURCES[flags.env_backend]
+    scoring = SOURCES[scored.env_backend]
+    require_at_most(
+        flags,
+        num_envs=training.most_envs(flags),
+        eval_num_envs=scoring.most_envs(flags),
+        eval_episodes=10**6,
+        action_repeat=10**4,
+    )
+    can_wrap = scoring.takes_wrappers and (training.takes_wrappers or flags.watch)
+    require(can_wrap or not flags.env_wrappers, "--env-wrappers need the gymnasium backend.")
+    is_shown = flags.watch or wants_pictures(flags)
+    require(flags.eval_episodes or not is_shown, "There is nothing to show in --eval-episodes 0.")
+    can_sample = len(inspect.signature(act).parameters) > 4
+    require(can_sample or not flags.eval_sample, "This file's act takes no key, so cannot sample.")
+
+    sums = {f"{key}_sum" for key in flags.log_info_sum}
+    for key in given.get("log_info", ()):
+        is_taken = key in RUNTIME_METRICS or key in sums
+        require(
+            not is_taken, f"--log-info {key} would hide a metric. Rename it in the environment."
+        )
+    Settings.check(flags)
+
+
+def check_new_task(flags: Flags) -> None:
+    for task in (flags, evaluation_flags(flags)):
+        SOURCES[task.env_backend].check_new_run(task)
+
+
+def read_command(arguments: Sequence[str]) -> Record:
+    """The flags that were given, in the form in which a run stores them."""
+    given = given_flags(CommandFlags, arguments, __doc__)
+    if given.pop("resume_if_present", False):
+        require(given.get("run_dir"), "--resume-if-present needs a --run-dir.")
+        if Path(given["run_dir"], "config.json").exists():
+            given["resume"] = given.pop("run_dir")
+    if given.get("resume") and given.get("env_backend") == "auto":
+        del given["env_backend"]
+    if given.get("init_from"):
+        given["init_from"] = os.path.abspath(given["init_from"])
+    return given
+
+
+def resolve_flags(arguments: Sequence[str]) -> Flags:
+    """A given flag beats a stored run's, which beats a preset, which beats the default."""
+    require_own_names()
+    given = read_command(arguments)
+    inherited = inherited_flags(given)
+    chosen = Flags(**inherited | given)
+    select_device(chosen.device)
+    backends = backends_for(chosen, given)
+    preset = preset_for(chosen.env_id, backends["env_backend"])
+    step_budget = step_budget_for(given, inherited, preset)
+
+    flags = Flags(**preset | inherited | given | backends | step_budget)
+    check_flags(flags, given)
+    flags = dataclasses.replace(flags, env_sources=hash_task(flags))
+    if not (flags.resume or flags.watch):
+        check_new_task(flags)
+    return flags
+
+
+# ---- program.py ----------------------------------------------------------------------------------
+# The device's side of a run, which runs that differ only in their seeds can share.
+
+RECENT_EPISODES = 100  # in a training return
+PROBE_VECTORS = 256  # observations that a checkpoint keeps
+PROBE_IMAGES = 16
+
+
+class TrainingCarry(NamedTuple):
+    """What one call hands to the next, but for a replay buffer, which is donated."""
+
+    learner: Any
+    state: EnvState
+    recent: dict[str, Array]  # the reports of the last episodes, the newest first
+
+
+class IterationSummary(NamedTuple):
+    """What the host is told of an iteration."""
+
+    magnitudes: Magnitudes
+    is_finite: Array  # of the whole learner
+    metrics: Metrics
+    mean_reward: Array
+    broken_endings: Array
+    recent: dict[str, Array]
+
+
+class CallResult(NamedTuple):
+    learner: Any
+    observations: Array  # some of the last iteration's, for the probe in a checkpoint
+    summaries: IterationSummary  # with a leading axis of LONGEST_CALL
+
+
+def split_replay(learner: Any) -> tuple[Any, Any]:
+    """The learner without its replay buffer, and the buffer or None."""
+    if "replay" not in learner._fields:
+        return learner, None
+    return learner._replace(replay=None), learner.replay
+
+
+def join_replay(learner: Any, replay: Any) -> Any:
+    return learner if replay is None else learner._replace(replay=replay)
+
+
+def check_metrics(flags: Flags, metrics: Metrics) -> None:
+    for name, value in metrics.items():
+        side, _, rest = name.partition("/")
+        is_taken = side in ("train", "eval") and rest in RUNTIME_METRICS
+        require(
+            not is_taken and name not in ("step", "time"),
+            f"The runtime logs a {name} of its own. Rename that metric.",
+        )
+        require(
+            flags.resume or side != "train" or rest not in flags.log_info,
+            f"--log-info {rest} would hide a metric. Rename it in the environment.",
+        )
+        is_number = np.shape(value) == () and not isinstance(value, dict)
+        require(is_number, f"The metric {name} is no single number. Log a mean, or each part.")
+
+
+def add_episodes(recent: dict[str, Array], steps: TimeStep) -> dict[str, Array]:
+    """Put the reports of the episodes that ended in these steps before the earlier ones."""
+    ended = steps.game_over
+    later_endings = ended.sum() - ended.cumsum().reshape(ended.shape)
+    places = jnp.where(ended, later_endings, RECENT_EPISODES)  # Those past the end are dropped.
+    return {
+        name: jnp.roll(values, ended.sum()).at[places].set(steps.report[name])
+        for name, values in recent.items()
+    }
+
+
+def is_all_finite(tree: Any) -> Array:
+    numbers = jnp.hstack([jnp.ravel(array) for array in jax.tree.leaves(tree)])
+    return jnp.isfinite(numbers).all()
+
+
+class Program:
+    def __init__(self, flags: Flags, env: Environment) -> None:
+        self.flags = flags
+        self.env = env
+        self.policy = exact_policy(flags, env)
+        self.iterate = jax.jit(partial(iterate, flags, env))  # so that it is traced only once
+        unoptimised = {"xla_backend_optimization_level": 0}  # It runs once: that would not pay.
+        self.init = jax.jit(self.new_learner, compiler_options=unoptimised)
+        self.kept_evaluation_env: Environment | None = None
+
+    def new_learner(self, seed: Array, agent: Any = None) -> tuple[Any, Any]:
+        agent_key, learner_key = jax.random.split(jax.random.PRNGKey(seed))
+        if agent is None:
+            agent = init_agent(self.flags, self.env, agent_key)
+        return split_replay(init_learner(self.flags, self.env, agent, learner_key))
+
+    def first_carry(self, learner: Any, env_seed: int) -> TrainingCarry:
+        state = self.env.reset(env_seed)
+        names = sorted(state.last.report.keys() - {STRAY_NOTE, BROKEN_NOTE})
+        no_episodes: Any = np.full(RECENT_EPISODES, np.nan, "float32")
+        return TrainingCarry(learner, state, dict.fromkeys(names, no_episodes))
+
+    def stride(self, carry: TrainingCarry, replay: Any) -> int:
+        """How many steps an iteration takes."""
+        learner = join_replay(carry.learner, replay)
+        _, _, steps, _ = jax.eval_shape(self.iterate, learner, carry.state, np.float32(0))
+        return steps.valid.size
+
+    def sample_observations(self, steps: TimeStep) -> Array:
+        observations = steps.observation.reshape(-1, *self.env.observation_shape)
+        most = PROBE_IMAGES if self.env.has_images else PROBE_VECTORS
+        return observations[:: math.ceil(len(observations) / most)]
+
+    def iteration(
+        self, carry: TrainingCarry, replay: Any, spent: Array
+    ) -> tuple[TrainingCarry, Any, Array, IterationSummary]:
+        learner = join_replay(carry.learner, replay)
+        learner, state, steps, metrics = self.iterate(learner, carry.state, spent)
+        check_metrics(self.flags, metrics)
+        learner, replay = split_replay(learner)
+        recent = add_episodes(carry.recent, steps)
+        summary = IterationSummary(
+            magnitudes=Magnitudes.of(steps),
+            is_finite=is_all_finite(learner),
+            metrics=metrics,
+            mean_reward=masked_mean(steps.reward, steps.valid),
+            broken_endings=jnp.sum(steps.report.get(BROKEN_NOTE, 0)),
+            recent=recent,
+        )
+        carry = TrainingCarry(learner, state, recent)
+        return carry, replay, self.sample_observations(steps), summary
+
+    def advance(
+        self, carry: TrainingCarry, replay: Any, shares: Array, count: Array
+    ) -> tuple[TrainingCarry, Any, Array, IterationSummary]:
+        """`count` iterations, each with its share of the budget spent. shares: (LONGEST_CALL,)."""
+        iteration = jax.jit(self.iteration)
+
+        def one_more(index: Array, so_far: tuple) -> tuple:
+            carry, replay, _, summaries = so_far
+            carry, replay, observations, summary = iteration(carry, replay, shares[index])
+            summaries = jax.tree.map(lambda rows, row: rows.at[index].set(row), summaries, summary)
+            return carry, replay, observations, summaries
+
+        def empty_rows(like: jax.ShapeDtypeStruct) -> Array:
+            return jnp.zeros((LONGEST_CALL, *like.shape), like.dtype)
+
+        _, _, observations, summary = jax.eval_shape(iteration, carry, replay, shares[0])
+        start = (carry, replay, jnp.zeros_like(observations), jax.tree.map(empty_rows, summary))
+        return jax.lax.fori_loop(0, count, one_more, start)
+
+    def evaluation_env(self, flags: Flags) -> Environment:
+        """A pure one is kept, and so compiled once. Any other must start anew to repeat itself."""
+        env = self.kept_evaluation_env or make_evaluation_env(flags)
+        if env.source.is_pure:
+            self.kept_evaluation_env = env
+        return env
+
+
+# ---- history.py ----------------------------------------------------------------------------------
+# config.json: what a run is, and what it has been before each resume.
+
+RECORDED_LIBRARIES = ("jax", "flax", "optax", "numpy", "envpool", "gymnasium")
+SCORING_SETTINGS = (*SCORED_TASK_SETTINGS, "eval_episodes", "eval_max_episode_steps", "eval_sample")
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in RECORDED_LIBRARIES:
+        for distribution in importlib.metadata.distributions(name=name):
+            versions.setdefault(name, distribution.version)
+    return versions
+
+
+def new_config(flags: Flags) -> Record:
+    config: Record = {"format": FORMAT, "algorithm": ALGORITHM, "run_id": os.urandom(8).hex()}
+    if flags.init_from:  # Its folder may move, and a report must still know what it was.
+        parent = RunFolder(flags.init_from).read_config()
+        config["parent"] = {key: parent.get(key) for key in ("run_id", "algorithm", "settings")}
+    return config
+
+
+def with_budgets_it_had(flags: Flags, folder: RunFolder, progress: Progress) -> Flags:
+    """A budget that is spent already ends the run where it stands, and the record must say so."""
+    had = folder.read_flags()
+    had_ended = share_spent(had, progress.step, progress.seconds) >= 1
+    return dataclasses.replace(
+        flags,
+        total_timesteps=had.total_timesteps if had_ended else progress.step,
+        time_budget=had.time_budget,
+    )
+
+
+def remember(config: Record, key: str, earlier: object) -> None:
+    config[key] = [*config.get(key, []), earlier]
+
+
+def record_trainer(folder: RunFolder, config: Record, flags: Flags) -> None:
+    """Note who trains from here on. Whatever trained before, and was different, stays on record."""
+    now = {
+        "script_sha256": hashlib.sha256(SCRIPT).hexdigest(),
+        "own_settings": list(vars(Settings())),
+        "versions": library_versions(),
+        "device": jax.devices()[0].device_kind,
+        "cores": count_cores(),
+    }
+    if folder.checkpoints():
+        earlier_script = config["script_sha256"]
+        if earlier_script != now["script_sha256"]:
+            remember(config, "earlier_scripts", earlier_script)
+            script = folder.path / "script.py"
+            if script.exists():
+                script.replace(script.with_name(f"script_{earlier_script[:8]}.py"))
+        earlier_sources = config["settings"].get("env_sources", flags.env_sources)
+        if earlier_sources != flags.env_sources:
+            remember(config, "earlier_env_sources", earlier_sources)
+        earlier_machine = {
+            key: config.get(key, now[key]) for key in ("versions", "device", "cores")
+        }
+        if not earlier_machine.items() <= now.items():
+            remember(config, "earlier_machines", earlier_machine)
+    config |= now
+
+
+def record_scoring(folder: RunFolder, config: Record, flags: Flags, step: int) -> None:
+    """A final score outlasts its result.json, and no best policy is chosen across conditions."""
+    stored = folder.read_flags()
+    had = {name: getattr(stored, name) for name in sorted(SCORING_SETTINGS)}
+    result = folder.read_result()
+    if result.get("eval_returns"):
+        kept = {key: result.get(key) for key in ("env_steps", "eval_return_mean", "eval_returns")}
+        remember(config, "earlier_results", kept | had)
+    has_changed = any(getattr(flags, name) != value for name, value in had.items())
+    if has_changed and flags.eval_episodes:
+        config["scored_anew_after_step"] = step
+        best = folder.checkpoint_path("best")
+        if best.exists():
+            best.replace(folder.checkpoint_path(f"best_until_step_{step}"))
+
+
+def write_config(folder: RunFolder, flags: Flags, step: int, trains: bool, seeds: int) -> Record:
+    """For a run that starts or goes on at this step, as one of so many `seeds` in its process."""
+    config = folder.read_config() if flags.resume else new_config(flags)
+    if flags.resume:
+        record_scoring(folder, config, flags, step)
+    if trains:
+        record_trainer(folder, config, flags)
+    if seeds > 1:
+        config["seeds_in_process"] = max(seeds, config.get("seeds_in_process", 1))
+    if flags.track:
+        config["tracking_account"] = tracking_account(config["run_id"])
+    config["settings"] = vars(flags)
+    config["env_backend"] = flags.env_backend
+    config["eval_env_backend"] = flags.eval_env_backend or flags.env_backend
+    folder.write_config(config)
+    if trains:
+        write_atomically(folder.path / "script.py", SCRIPT)
+    return config
+
+
+# ---- run.py --------------------------------------------------------------------------------------
+# The host's side of one seed: it checks each call's results, logs, evaluates and saves.
+
+
+class Diverged(RunError):
+    """The learner has stopped being finite, and must not be saved."""
+
+
+class NothingLearned(RunError):
+    """The time was up before the first update."""
+
+
+class StartingPoint(NamedTuple):
+    learner: Any
+    replay: Any
+    env_seed: int
+
+
+def exit_status_for(error: BaseException | None) -> int:
+    if error is None:
+        return STOP_REQUEST.exit_status
+    return 2 if isinstance(error, UsageError) else 1
+
+
+class TrainingRun:
+    def __init__(
+        self,
+        program: Program,
+        folder: RunFolder,
+        clock: Clock,
+        logger: MetricsLogger,
+        start: StartingPoint,
+    ) -> None:
+        self.program = program
+        self.env = program.env
+        self.folder = folder
+        self.clock = clock
+        self.flags = clock.flags
+        self.progress = clock.progress
+        self.logger = logger
+        self.checkpointer = Checkpointer(folder, self.flags.keep_checkpoints)
+
+        self.learner = start.learner
+        self.env_seed = start.env_seed
+        replay = start.replay
+        self.fetch_replay: Callable[[], Any] = lambda: replay  # Whoever holds it next sets this.
+        shape = (16, *self.env.observation_shape)
+        self.observations: Any = np.random.default_rng(0).standard_normal(shape, "float32")
+
+        self.first_step = self.progress.step
+        self.saved_step = self.progress.step if folder.checkpoints() else None
+        self.logged_step = self.progress.step
+        self.unlogged_seconds = 0.0
+        self.summary: IterationSummary | None = None  # of the last iteration
+        self.learning: Metrics = {}  # of the last iteration that updated the learner
+        self.counted: set[str] = set()  # for `average_reports`
+        self.broken_endings = int(logger.last_row.get("train/non_finite_endings", 0))
+        self.final_episodes: list[Metrics] = []
+        self.final_metrics: Metrics = {}
+        self.status = "failed"
+        self.error: Exception | None = None
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """A failure in here is this seed's alone. It is kept in `error`."""
         try:
-            with self.bar:
+            try:
                 yield
-            if progress.step > self.logged_step:
+            except (EnvironmentFailed, EnvironmentMisused):
+                self.save_after_fault()
+                raise
+        except (UsageError, RunError, OSError) as error:
+            self.error = error
+
+    def plan(self, ahead: int) -> list[float]:
+        if STOP_REQUEST.is_made:
+            return []
+        is_warming_up = not self.learning  # Its pace says nothing of the pace to come.
+        return self.clock.plan(ahead, is_warming_up or self.env.source.steps_in_python)
+
+    def check(self, summary: IterationSummary, learner: Any, step: int) -> None:
+        when = f"between steps {step} and {step + self.clock.stride}"
+        self.env.check(summary.magnitudes, when)
+        if not summary.is_finite:
+            arrays = arrays_by_path(learner._asdict())
+            names = (name for name, array in arrays.items() if not np.isfinite(array).all())
+            raise Diverged(f"{next(names, 'It')} diverged {when}. Try a lower --learning-rate.")
+
+    def take(self, result: CallResult, count: int) -> None:
+        """Accept a call's iterations, if all of them were sound."""
+        fetched = jax.device_get(result.summaries)
+        summaries = [jax.tree.map(operator.itemgetter(index), fetched) for index in range(count)]
+        for index, summary in enumerate(summaries):
+            self.check(summary, result.learner, self.progress.step + index * self.clock.stride)
+        self.learner = result.learner
+        self.observations = result.observations
+
+        self.clock.time_call(count)
+        for summary in summaries:
+            self.clock.tick()
+            self.unlogged_seconds += self.clock.pace
+            self.summary = summary
+            self.broken_endings += int(summary.broken_endings)
+            if summary.metrics.pop("updated", True):
+                spent = share_spent(self.flags, self.progress.step, self.progress.seconds)
+                self.learning = summary.metrics | {"train/budget_spent": spent}
+            if self.clock.has_just_passed(self.flags.log_every_steps):
                 self.log()
-            if progress.step > self.saved_step or not self.folder.checkpoints():
-                self.save()
-            self.writing.result()
-            returns = self.evaluate() if self.flags.eval_episodes and not STOP_SIGNALS else []
-            if returns:  # A signal that came this late has stopped nothing.
-                STOP_SIGNALS.clear()
-            if (status := "interrupted" if STOP_SIGNALS else "finished") == "interrupted":
-                say(f"Saved at step {progress.step:,}. Continue with --resume {self.folder.name}")
-        except (RunError, UsageError) as error:
-            if error.__context__ and progress.step > self.saved_step:  # The environment failed.
-                self.save(after_fault=True)
-            raise
-        finally:
-            self.writer.shutdown()
-            memory, now = jax.devices()[0].memory_stats() or {}, time.monotonic() - self.time_zero
-            result: Record = dict(status=status, env_steps=progress.step, wall_seconds=now)
-            result |= {key: vars(progress)[key] for key in ("compile_seconds", "eval_seconds")}
-            result["peak_memory_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            result |= dict(peak_device_bytes=memory.get("peak_bytes_in_use"), eval_returns=returns)
-            result["eval_return_mean"] = float(np.mean(returns)) if returns else None
-            self.folder.write_json("result.json", result)
-            self.logger.close(exit_status(sys.exception()))
+
+    def log(self) -> None:
+        """A row for the steps since the last one, if there were any."""
+        steps = self.progress.step - self.logged_step
+        if not steps or self.summary is None:
+            return
+        row = average_reports(self.summary.recent, "train", self.counted)
+        row["train/steps_per_second"] = steps / self.unlogged_seconds
+        row["train/mean_reward"] = self.summary.mean_reward
+        row["train/window"] = np.sum(self.summary.recent["length"] > 0)
+        if self.broken_endings:
+            row["train/non_finite_endings"] = self.broken_endings
+        self.logger.log(self.progress, self.learning | row)
+        self.logged_step = self.progress.step
+        self.unlogged_seconds = 0.0
+
+    def checkpoint_tree(self) -> Record:
+        """By the probe, another file is known to play the same policy."""
+        actions = self.program.policy(self.learner.agent, self.observations)
+        probe = {"observations": self.observations, "actions": actions}
+        return self.learner._asdict() | {"probe": probe}
+
+    def save(self) -> None:
+        if self.saved_step != self.progress.step:
+            with self.env.blaming("during a save"):
+                self.progress.env_state = self.env.source.save_state()
+            self.checkpointer.save(self.checkpoint_tree(), self.fetch_replay(), self.progress)
+            self.saved_step = self.progress.step
+        self.clock.note_save()
+
+    def save_after_fault(self) -> None:
+        """The buffer has the faulty steps in it, unless the source could mark them as not valid."""
+        if self.progress.step > (self.saved_step or 0):
+            replay = self.fetch_replay() if self.env.source.steps_in_python else None
+            self.checkpointer.save(self.checkpoint_tree(), replay, self.progress)
+            self.saved_step = self.progress.step
+
+    def evaluate(self) -> tuple[list[Metrics], Metrics]:
+        """The episodes and their metrics, or nothing if a signal came."""
+        started = time.monotonic()
+        step = self.progress.step
+        video = self.folder.path.resolve() / "videos" / f"step_{step}.mp4"
+        env = self.program.evaluation_env(self.flags)
+        episodes = evaluate(self.flags, self.learner.agent, video, env)
+        metrics = {}
+        if episodes:
+            metrics = announce_evaluation(episodes, step, self.counted)
+            self.logger.log(self.progress, metrics, video if self.flags.capture_video else None)
+            score = metrics["eval/return"]
+            self.checkpointer.save_if_best(self.checkpoint_tree(), self.progress, score)
+        self.progress.eval_seconds += time.monotonic() - started
+        return episodes, metrics
+
+    def is_evaluation_due(self) -> bool:
+        is_wanted = self.flags.eval_episodes > 0
+        return is_wanted and self.clock.has_just_passed(self.flags.eval_every_steps)
+
+    def require_learning(self) -> None:
+        """An untrained policy's score is no result of a time budget."""
+        is_out_of_time = self.clock.spent() >= 1 > share_spent(self.flags, self.progress.step, 0)
+        if is_out_of_time and self.first_step == 0 and not self.learning:
+            raise NothingLearned(
+                f"The --time-budget of {self.flags.time_budget:g} s was over before the first "
+                f"update: starting took {self.clock.start_up or self.clock.elapsed():.0f} s, and "
+                f"{self.progress.step:,} steps were taken. Give it more time."
+            )
+
+    def stop_training(self) -> None:
+        self.log()
+        self.require_learning()
+        self.save()
+
+    def finish(self) -> None:
+        """After the last step: save, and score the final policy unless a signal has come."""
+        self.stop_training()
+        self.checkpointer.wait()
+        if self.flags.eval_episodes and not STOP_REQUEST.is_made:
+            self.final_episodes, self.final_metrics = self.evaluate()
+        if self.final_episodes or not STOP_REQUEST.is_made:
+            self.status = "finished"
+        else:
+            self.status = "interrupted"
+            folder = shlex.quote(self.folder.name)
+            say(f"Saved at step {self.progress.step:,}. Continue with --resume {folder}")
+
+    def result(self) -> Record:
+        returns = [episode["return"] for episode in self.final_episodes]
+        failure = type(self.error).__name__ if self.error else None
+        device_memory = jax.devices()[0].memory_stats() or {}
+        return {
+            "status": self.status,
+            "failure": failure,
+            "env_steps": self.progress.step,
+            "wall_seconds": self.clock.elapsed(),
+            "compile_seconds": self.progress.compile_seconds,
+            "eval_seconds": self.progress.eval_seconds,
+            "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "peak_device_bytes": device_memory.get("peak_bytes_in_use"),
+            "non_finite_endings": self.broken_endings,
+            "eval_cut_episodes": self.final_metrics.get("eval/cut_episodes", 0),
+            "eval_returns": returns,
+            "eval_return_mean": float(np.mean(returns)) if returns else None,
+        }
+
+    def close(self) -> None:
+        """However the run ended, its result says how."""
+        self.checkpointer.close()
+        with self.guarded():
+            self.folder.write_json("result.json", self.result())
+        statuses = {"finished": 0, "interrupted": STOP_REQUEST.exit_status}
+        self.logger.close(statuses.get(self.status, exit_status_for(self.error) or 1))
 
 
-def describe_space(part: Any) -> Any:  # for JSON, whose numbers cannot be infinite
-    names = filter(re.compile("spaces|dtype|low|high|bounded_.*|n|nvec|start").fullmatch, dir(part))
-    fields = {name: getattr(part, name) for name in names}
-    return fields if isinstance(part, spaces.Space) else np.array(part, str).tolist()
+# ---- opening.py ----------------------------------------------------------------------------------
+# What comes before a run's first step: trying its environments, and opening its folder.
 
 
-def try_out(flags: Flags, env: Any) -> None:  # Finds now what would go wrong late in the run.
-    draws, is_new = flags.render or flags.capture_video, not (flags.resume or flags.init_from)
-    if flags.env_backend == "jax" and ":" in flags.env_id and is_new:
-        one: Any = Environment(dataclasses.replace(flags, num_envs=1), 0)  # It is played at random.
-        noise, choices = np.random.rand(2100, 1, one.action_size), one.action_choices
-        start, actions = one.reset(), 2 * noise - 1 if choices is None else noise * choices // 1
-        _, steps = jax.lax.scan(lambda s, act: (s := one.step(s, act), s.last), start, actions)
-        seen, ends = np.array(steps.observation), np.flatnonzero(steps.done[:-1])
-        stuck = (seen[ends] == seen[ends + 1]).all() and (seen[ends] != start[1].observation).any()
-        stuck = (stuck or (len(ends) > 10 and np.diff(ends).max() == 2)) and ends[0] > 0
-        require(not stuck, f"Cannot use {flags.env_id}: it does not reset itself. Its {PROTOCOL}.")
-    if flags.env_backend == "gymnasium" and env.source.has_copies and is_new:
+def try_evaluation(flags: Flags, env: Environment) -> None:
+    with contextlib.closing(make_evaluation_env(flags)) as scored:
+        require(
+            have_same_observations(env, scored) and have_same_actions(env, scored),
+            f"Evaluation has {scored}, but training {env}.",
+        )
+        if wants_pictures(flags):
+            with contextlib.closing(Screen(flags, scored, video=None)) as screen:
+                screen.draw(scored.reset())
+
+
+def try_out(flags: Flags, env: Environment) -> None:
+    """Find now what would go wrong late in the run."""
+    if not (flags.resume or flags.init_from):
         with env.blaming("at its first step"):
-            for name, space, value in parts(env.observation_space, env.source.reset()[1]):
-                value = value.reshape(flags.num_envs, -1).astype(float)
-                if isinstance(space, spaces.Box) and (far := abs(value).min(axis=0) > 1e4).any():
-                    flags.observation_origin[name] = (far * value[0]).tolist()  # or float32 blurs
-            action = env.decode(np.zeros((flags.num_envs, env.action_size), "int8"))
-            env.source.make_step(*env.source.envs.step(action))
-    differs = flags.eval_env_kwargs or flags.eval_env_backend or flags.env_backend == "gymnasium"
-    if flags.eval_episodes and (draws or differs):
-        with closing(make_evaluation_env(flags)) as other:
-            both = [(e.observation_shape, e.action_size, e.action_choices) for e in (env, other)]
-            require(str(both[0]) == str(both[1]), f"Evaluation has {other}, but training {env}.")
-            if draws:
-                (screen := Screen(flags, other, None)).close()
-                screen.show(other.reset())
+            env.source.try_out(env.seed)
+    scored = dataclasses.replace(evaluation_flags(flags), num_envs=flags.num_envs)
+    # A simulator in Python may refuse to be opened twice.
+    may_differ = scored != flags or env.source.steps_in_python or wants_pictures(flags)
+    if flags.eval_episodes and may_differ:
+        try_evaluation(flags, env)
 
 
-def train(flags: Flags, launch_time: float, home: str) -> None:
-    words = [flags.env_id, flags.exp_name, str(flags.seed), time.strftime("%Y%m%d-%H%M%S")]
-    name = re.sub("[/:]", "-", "__".join([*words, os.urandom(3).hex()]))
-    folder = RunFolder(flags.resume or flags.run_dir or f"runs/{name}", home)
-    with closing(folder), closing(Environment(flags, folder.fresh_seed(flags))) as env:
-        try_out(flags, env)
-        if not STOP_SIGNALS:
-            with (run := Training(Program(flags, env), flags, folder, launch_time)).concluding():
-                if run.spent() < 1:
-                    return run.spend_budget()
-                warn("The budget is already spent. Raise --total-timesteps or --time-budget.")
+def seed_of_environments(flags: Flags, folder: RunFolder) -> int:
+    paths = folder.checkpoints() if flags.resume else []
+    return environment_seed(flags, step_of(paths[0]) if paths else None)
 
 
-def watch(flags: Flags, folder: Path) -> None:
-    video = folder / "videos" / f"watch_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(3).hex()}.mp4"
-    with closing(make_evaluation_env(flags)) as env:
-        (agent, progress), backend = load_agent(folder, flags, env), env.flags.env_backend
+def restore_learner(program: Program, folder: RunFolder, new: Any) -> tuple[Any, Progress]:
+    """A field with a default may be missing from the checkpoint, and is then as in `new`."""
+    arrays, progress = read_newest(folder, folder.checkpoints())
+    optional = arrays_by_path({name: getattr(new, name) for name in new._field_defaults})
+    fields = restore_arrays(folder, optional | arrays, new._asdict(), program.env)
+    if progress.env_state is not None:
+        with program.env.blaming("while its state was restored"):
+            program.env.source.load_state(progress.env_state)
+    return new._replace(**fields), progress
+
+
+def find_start(program: Program, flags: Flags, folder: RunFolder) -> tuple[StartingPoint, Progress]:
+    """The newest checkpoint, or else a new learner around a new or a stored agent."""
+    env_seed = seed_of_environments(flags, folder)
+    if flags.resume and folder.checkpoints():
+        learner, replay = program.init(learner_seed(flags))
+        learner, progress = restore_learner(program, folder, learner)
+        if replay is not None:
+            replay = restore_replay(folder, replay, progress.step)
+        return StartingPoint(learner, replay, env_seed), progress
+
+    if flags.resume:
+        result = folder.read_result()
+        require(
+            result.get("status") not in ("finished", "interrupted") or not result.get("env_steps"),
+            f"{folder.name} has trained, and its checkpoints are gone. To go on would start it "
+            "from nothing, and replace its metrics. Restore them, or start a new run.",
+        )
+    agent = None
+    if flags.init_from:
+        agent, _ = load_agent(Path(flags.init_from), flags, program.env)
+    learner, replay = program.init(learner_seed(flags), agent)
+    return StartingPoint(learner, replay, env_seed), Progress()
+
+
+def keeps_its_result(flags: Flags, folder: RunFolder, progress: Progress) -> bool:
+    """Whether a run with nothing left to train has its final score too."""
+    result = folder.read_result()
+    is_finished = result.get("status") == "finished" and result.get("env_steps") == progress.step
+    return is_finished and bool(result.get("eval_returns") or not flags.eval_episodes)
+
+
+def leave_finished(flags: Flags, folder: RunFolder) -> None:
+    config = folder.read_config()
+    config["settings"]["total_timesteps"] = flags.total_timesteps
+    folder.write_config(config)
+    say(
+        f"{folder.name} is finished, and its score stands. Raise --total-timesteps or "
+        "--time-budget to train on, or play it under other conditions with --watch."
+    )
+
+
+def open_run(
+    program: Program, flags: Flags, folder: RunFolder, launch_time: float, seeds: int = 1
+) -> TrainingRun | None:
+    """The run, ready for its first call, or None if it is finished. A refusal changes nothing."""
+    start, progress = find_start(program, flags, folder)
+    folder.claim(is_resumed=bool(flags.resume))
+    has_checkpoint = bool(folder.checkpoints())
+    is_spent = has_checkpoint and share_spent(flags, progress.step, progress.seconds) >= 1
+    if is_spent:
+        flags = with_budgets_it_had(flags, folder, progress)
+        if keeps_its_result(flags, folder, progress):
+            folder.write_spaces(program.env)
+            leave_finished(flags, folder)
+            return None
+        warn_once("The budget is already spent. Raise --total-timesteps or --time-budget.")
+
+    config = write_config(folder, flags, progress.step, trains=not is_spent, seeds=seeds)
+    folder.write_spaces(program.env)
+    (folder.path / "result.json").unlink(missing_ok=True)
+    for path in folder.checkpoints():
+        if step_of(path) > progress.step:
+            path.rename(path.with_suffix(".damaged"))
+    say(
+        f"{ALGORITHM} on {flags.env_id}, with {flags.num_envs} {flags.env_backend} environments "
+        f"and {config['device']}: {program.env}. Writing to {folder.name}"
+    )
+    tracker = Tracker(flags, folder.path, config["run_id"]) if flags.track else None
+    logger = MetricsLogger(folder.path, progress.step, tracker)
+    return TrainingRun(program, folder, Clock(flags, progress, launch_time), logger, start)
+
+
+# ---- progress_line.py ----------------------------------------------------------------------------
+# What a run shows while it trains: a bar in a terminal, or else a line now and then.
+
+SECONDS_BETWEEN_BARS = 0.2
+SECONDS_BETWEEN_LINES = 10
+
+
+def describe_progress(run: TrainingRun) -> str:
+    clock = run.clock
+    means = average_reports(run.summary.recent, "train", set()) if run.summary else {}
+    score = means.get("train/episode_return")
+    pieces = [
+        f"step {run.progress.step:,}",
+        f"{clock.stride / clock.pace:,.0f} steps/s",
+        "no episode yet" if score is None else f"return {score:.1f}",
+        f"{tqdm.format_interval(clock.seconds_left())} left",
+    ]
+    return "  ".join(pieces)
+
+
+class ProgressLine:
+    def __init__(self) -> None:
+        self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
+        self.next_time = 0.0
+
+    def show(self, run: TrainingRun) -> None:
+        spent = run.clock.spent()
+        if spent < 1 and time.monotonic() < self.next_time:
+            return
+        if self.bar.disable:
+            say(f"{spent:4.0%}  {describe_progress(run)}")
+            self.next_time = time.monotonic() + SECONDS_BETWEEN_LINES
+        else:
+            self.bar.n = spent
+            self.bar.set_description_str(describe_progress(run))
+            self.next_time = time.monotonic() + SECONDS_BETWEEN_BARS
+
+    def close(self) -> None:
+        self.bar.close()
+
+
+# ---- training.py ---------------------------------------------------------------------------------
+# The loop that spends the budgets, of one run or of many seeds in one program.
+
+
+class Dispatcher(Protocol):
+    """Holds the carries of some runs on the device, and advances them together."""
+
+    def send(self, shares: np.ndarray, count: int) -> Any:
+        """Start `count` iterations, and do not wait for them. shares: (runs, LONGEST_CALL)."""
+
+    def receive(self, sent: Any) -> Sequence[CallResult]:
+        """Each run's result of what `send` returned."""
+
+    def replay_of(self, index: int) -> Any:
+        """One run's replay buffer, as the newest call leaves it."""
+
+
+MakeDispatcher = Callable[[Program, list[TrainingCarry], list[Any]], Dispatcher]
+
+
+class LoneDispatcher:
+    """For one run."""
+
+    def __init__(self, program: Program, carries: list[TrainingCarry], replays: list[Any]) -> None:
+        self.source = program.env.source
+        self.carry = carries.pop()
+        self.replay = replays.pop()
+        advance = jax.jit(program.advance, donate_argnames="replay")
+        shares = np.zeros(LONGEST_CALL, "float32")
+        self.advance = advance.lower(self.carry, self.replay, shares, 0).compile()
+
+    def send(self, shares: np.ndarray, count: int) -> CallResult:
+        self.carry, self.replay, observations, summaries = self.source.call(
+            self.advance, self.carry, self.replay, shares[0], count
+        )
+        return CallResult(self.carry.learner, observations, summaries)
+
+    def receive(self, sent: CallResult) -> list[CallResult]:
+        return [sent]
+
+    def replay_of(self, index: int) -> Any:
+        return self.replay
+
+
+class CallInFlight(NamedTuple):
+    sent: Any
+    iterations: int
+
+
+class TrainingLoop:
+    """Each call is sent off before the last one's results are read, so the device never waits."""
+
+    def __init__(
+        self, program: Program, runs: list[TrainingRun], make_dispatcher: MakeDispatcher
+    ) -> None:
+        self.source = program.env.source
+        self.runs = runs
+        self.training = dict(enumerate(runs))  # those that go on, by their place in the dispatcher
+        carries = [program.first_carry(run.learner, run.env_seed) for run in runs]
+        replays = [run.fetch_replay() for run in runs]
+        for index, run in enumerate(runs):
+            run.fetch_replay = partial(self.replay_of, index)
+
+        started = time.monotonic()
+        stride = program.stride(carries[0], replays[0])
+        self.dispatcher = make_dispatcher(program, carries, replays)
+        compile_seconds = time.monotonic() - started
+        for run in runs:
+            run.clock.begin(stride, compile_seconds)
+
+    def replay_of(self, index: int) -> Any:
+        return self.dispatcher.replay_of(index)
+
+    def send_next(self, ahead: int) -> CallInFlight | None:
+        """As many iterations as every run can take, if that is any."""
+        plans = {index: run.plan(ahead) for index, run in self.training.items()}
+        count = min(map(len, plans.values()))
+        if not count:
+            return None
+        shares = np.ones((len(self.runs), LONGEST_CALL), "float32")
+        for index, plan in plans.items():
+            shares[index, : len(plan)] = plan
+        return CallInFlight(self.dispatcher.send(shares, count), count)
+
+    def for_each_run(self, work: Callable[[int, TrainingRun], object]) -> None:
+        """A run that fails leaves the loop, and the others go on."""
+        for index, run in list(self.training.items()):
+            with run.guarded():
+                work(index, run)
+            if run.error:
+                self.training.pop(index, None)
+
+    def receive(self, call: CallInFlight) -> None:
+        results = self.dispatcher.receive(call.sent)
+        self.for_each_run(lambda index, run: run.take(results[index], call.iterations))
+
+    def stop_if_over(self, index: int, run: TrainingRun) -> None:
+        """It is saved at once, since the device may go on with the others."""
+        if run.clock.spent() >= 1 or STOP_REQUEST.is_made:
+            del self.training[index]
+            run.stop_training()
+
+    def attend(self) -> None:
+        """The host's work, while no call is under way."""
+        self.for_each_run(self.stop_if_over)
+        started = time.monotonic()
+        if due := [run for run in self.training.values() if run.is_evaluation_due()]:
+            self.for_each_run(lambda _, run: run.evaluate() if run in due else None)
+            for run in self.training.values():
+                run.clock.leave_out(time.monotonic() - started)
+        if any(run.clock.is_save_due() for run in self.training.values()):
+            self.for_each_run(lambda _, run: run.save())
+
+    def spend_budgets(self) -> None:
+        in_flight = None
+        with contextlib.closing(ProgressLine()) as line:
+            while self.training:
+                earlier = in_flight
+                in_flight = self.send_next(ahead=earlier.iterations if earlier else 0)
+                if in_flight and STOP_REQUEST.is_made and self.source.steps_in_python:
+                    in_flight = None  # The source has skipped some of its steps.
+                if earlier:
+                    self.receive(earlier)
+                    if self.training:
+                        line.show(next(iter(self.training.values())))
+                if not in_flight:
+                    self.attend()
+
+
+def train_and_score(
+    program: Program, runs: list[TrainingRun], make_dispatcher: MakeDispatcher
+) -> None:
+    if unspent := [run for run in runs if run.clock.spent() < 1]:
+        TrainingLoop(program, unspent, make_dispatcher).spend_budgets()
+    for run in runs:
+        if not run.error:
+            with run.guarded():
+                run.finish()
+    if runs and all(run.status == "finished" for run in runs):
+        STOP_REQUEST.withdraw()  # A signal that came this late has stopped nothing.
+
+
+def train_seeds(
+    seeds: Sequence[Flags],
+    launch_time: float,
+    home: str,
+    make_dispatcher: MakeDispatcher = LoneDispatcher,
+    sharing: int = 1,
+) -> None:
+    """Train runs that differ only in their seeds and folders. One that fails does so alone.
+
+    `sharing` is how many seeds the record says have shared this process.
+    """
+    folders = []
+    for flags in seeds:
+        default = default_run_dir(flags.env_id, flags.exp_name, flags.seed)
+        folders.append(RunFolder(flags.resume or flags.run_dir or default, home))
+    failures: dict[RunFolder, Exception] = {}
+    runs = []
+    with contextlib.ExitStack() as stack:
+        env = Environment(seeds[0], seed_of_environments(seeds[0], folders[0]))
+        stack.callback(env.close)
+        try_out(seeds[0], env)
+        if STOP_REQUEST.is_made:
+            return
+        program = Program(seeds[0], env)
+        for flags, folder in zip(seeds, folders, strict=True):
+            stack.callback(folder.close)
+            try:
+                if run := open_run(program, flags, folder, launch_time, sharing):
+                    stack.callback(run.close)
+                    runs.append(run)
+            except (UsageError, RunError, OSError) as error:
+                failures[folder] = error
+        train_and_score(program, runs, make_dispatcher)
+
+    failures |= {run.folder: run.error for run in runs if run.error}
+    if failures and len(seeds) == 1:
+        raise failures[folders[0]]
+    for folder, failure in failures.items():
+        say(f"failed: {folder.name}: {failure}", sys.stderr)
+    if failures:
+        raise RunError(f"{len(failures)} of {len(seeds)} seeds did not finish.")
+
+
+def train_run(flags: Flags, launch_time: float, home: str) -> None:
+    train_seeds([flags], launch_time, home)
+
+
+# ---- main.py -------------------------------------------------------------------------------------
+# The command: train, watch or print the settings, and end with a sentence and an exit status.
+
+RUNTIME_VERSION = 2  # of what the runtime offers a tool, which takes no other
+LEARNING_VERSION = 2  # rises when the same algorithm would learn something else on this runtime
+
+TrainingWork = Callable[[Flags, float, str], None]  # flags, launch time and working folder
+
+
+class TooLargeForMemory(UsageError):
+    """Sizes that are each allowed can still be too much together."""
+
+
+def watch_run(flags: Flags, folder: Path) -> None:
+    env = make_evaluation_env(flags)
+    with contextlib.ExitStack() as unless_loaded:
+        unless_loaded.callback(env.close)
+        agent, progress = load_agent(folder, flags, env)
+        unless_loaded.pop_all()
+    video = folder / "videos" / f"watch_{unique_stamp()}.mp4"
     film = f", video in {video}" if flags.capture_video else ""
-    say(f"{ALGORITHM} on {env.flags.env_id} ({backend}): {env}{film}")
-    if episodes := evaluate(flags, agent, video):
+    say(f"{ALGORITHM} on {env.env_id} ({env.source.name}): {env}{film}")
+
+    if episodes := evaluate(flags, agent, video, env):
         metrics = announce_evaluation(episodes, progress.step, set())
-        scores = [episode["return"] for episode in episodes]
-        result = dict(eval_return_mean=metrics["eval/return"], eval_returns=scores, **metrics)
-        say(json.dumps({"step": progress.step, "env_backend": backend} | result))
+        result = {
+            "step": progress.step,
+            "env_backend": env.source.name,
+            "eval_return_mean": metrics["eval/return"],
+            "eval_returns": [episode["return"] for episode in episodes],
+        }
+        say(json.dumps(result | metrics))
 
 
-# ---- Signals and main ----------------------------------------------------------------------------
-def end_processes(processes: Iterable[Any]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                member.kill()
-        if not isinstance(process, psutil.Process):
-            process.join()
+def settings_as_json(flags: Flags) -> str:
+    return json.dumps(dataclasses.asdict(flags) | {"print_config": False}, indent=2)
 
 
-def catch_signals(stack: ExitStack) -> None:  # The first saves and stops. A second ends it at once.
-    def listen() -> None:  # on a thread of its own, since the main one may be stuck in a simulator
-        first = math.inf
-        while number := int.from_bytes(os.read(reader, 1)):
-            # `timeout` delivers one signal twice within a moment, and a closed terminal too.
-            if number in (signal.SIGINT, signal.SIGTERM) and time.monotonic() > first + 0.05:
-                end_processes(multiprocessing.active_children())
-                os._exit(128 + number)
-            first = min(first, time.monotonic()) if number in SIGNALS else first
-        os.close(reader)
-
-    STOP_SIGNALS.clear()
-    warn.cache_clear()
-    # A process that an environment forks must end at its SIGTERM, and not pass that on to us.
-    os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
-    os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    stack.callback(os.close, writer)
-    stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
-    threading.Thread(target=listen, daemon=True).start()
-    for number in SIGNALS:
-        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # under nohup
-            previous = signal.signal(number, lambda number, _: STOP_SIGNALS.append(number))
-            stack.callback(signal.signal, number, previous)
+def use_compilation_cache(flags: Flags) -> None:
+    """Programs that call a simulator hold a pointer to it, and would never be found again."""
+    if SOURCES[flags.env_backend].is_pure and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = cache_folder("jax")
+        trim_cache(folder, COMPILATION_CACHE_BYTES)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def exit_status(error: BaseException | None = None) -> int:
-    if error:  # A run that is too large for the memory is a mistake in the call.
-        return 2 if isinstance(error, UsageError | MemoryError) or "of memory" in str(error) else 1
-    return 128 + STOP_SIGNALS[0] if STOP_SIGNALS else 0
+@contextlib.contextmanager
+def as_our_own_errors() -> Iterator[None]:
+    """What the system and XLA raise, as one of the two errors that end a command."""
+    try:
+        yield
+    except MemoryError as error:
+        raise TooLargeForMemory(f"The run does not fit into memory: {error}") from error
+    except jax.errors.JaxRuntimeError as error:
+        is_too_large = "RESOURCE_EXHAUSTED" in str(error) or "of memory" in str(error)
+        raise (TooLargeForMemory if is_too_large else RunError)(str(error)) from error
+    except OSError as error:
+        raise RunError(str(error)) from error
 
 
-def main(arguments: Sequence[str], launch_time: float | None = None, work: Any = train) -> int:
+def run_command(
+    arguments: Sequence[str], launch_time: float | None = None, work: TrainingWork = train_run
+) -> int:
+    """As `main`, but a mistake raises UsageError, and a failure RunError."""
     # Both are harmless here: envpool's float64 bounds, and the fork that at once becomes ffmpeg.
     warnings.filterwarnings("ignore", r".*precision lowered by casting|os\.fork\(\) was called")
-    with ExitStack() as stack:
-        catch_signals(stack)
-        others = set(multiprocessing.active_children())  # A start that fails can leave workers.
-        stack.callback(lambda: end_processes(set(multiprocessing.active_children()) - others))
-        try:
-            home, flags = os.getcwd(), resolve_flags(arguments)  # An environment may change folder.
-            if flags.env_backend == "jax" and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-                # Programs that call envpool hold a pointer, and would never be found again.
-                cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jitrl/jax")
-                jax.config.update("jax_compilation_cache_dir", str(cache))
-                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-            if flags.print_config:
-                say(json.dumps(dataclasses.asdict(flags) | {"print_config": False}, indent=2))
-            elif flags.watch:
-                watch(flags, Path(home, flags.watch))
-            else:
-                work(flags, launch_time or time.monotonic(), home)
-            return exit_status()
-        except (UsageError, RunError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
-            failure = f"failed: {error}\nEarlier checkpoints are whole, for --resume."
-            say(f"error: {error}" if exit_status(error) == 2 else failure, sys.stderr)
-            return exit_status(error)
+    warn_once.cache_clear()
+    home = os.getcwd()  # An environment may change the working folder.
+    with catching_signals(), leaving_no_workers(), as_our_own_errors():
+        flags = resolve_flags(arguments)
+        if flags.print_config:
+            say(settings_as_json(flags))
+            return 0
+        use_compilation_cache(flags)
+        if flags.watch:
+            watch_run(flags, Path(home, flags.watch))
+        else:
+            work(flags, launch_time or time.monotonic(), home)
+    return STOP_REQUEST.exit_status
+
+
+def main(
+    arguments: Sequence[str], launch_time: float | None = None, work: TrainingWork = train_run
+) -> int:
+    """All that the command does. Returns its exit status."""
+    try:
+        return run_command(arguments, launch_time, work)
+    except UsageError as error:
+        say(f"error: {error}", sys.stderr)
+        return exit_status_for(error)
+    except RunError as error:
+        say(f"failed: {error}\nEarlier checkpoints are whole, for --resume.", sys.stderr)
+        return exit_status_for(error)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Policy", "RunError", "TrainedRun", "UsageError", "load_policy", "train"]
 
-HOMES = dict(Policy="playing", load_policy="playing", TrainedRun="training", train="training")
+HOMES = {
+    "Policy": "playing",
+    "load_policy": "playing",
+    "TrainedRun": "training",
+    "train": "training",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,16 +1,19 @@
-"""The exceptions that a command turns into a sentence and an exit status, and warnings."""
+"""How a command ends: an exception as a sentence and an exit status. And warnings."""
 
-import difflib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
+from .runtime.errors import RunError, UsageError, as_flag, nearest_names, require
 
-class UsageError(Exception):
-    """A mistake in the call."""
-
-
-class RunError(Exception):
-    """Work that could not go on."""
+__all__ = [
+    "RunError",
+    "UsageError",
+    "as_flag",
+    "exit_status_of",
+    "nearest_names",
+    "require",
+    "warn",
+]
 
 
 def exit_status_of(work: Callable[[], int]) -> int:
@@ -26,14 +29,5 @@ def exit_status_of(work: Callable[[], int]) -> int:
         return 130
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
-
-
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    return ", ".join(difflib.get_close_matches(name, list(known), n=3, cutoff=0))

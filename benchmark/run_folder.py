@@ -6,30 +6,35 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .runtime.files import Record, read_json, write_atomically
+
 Settings = dict[str, Any]  # as a script resolved them, by name
 EVALUATIONS = "evaluations"  # in a run's folder, where `jitrl evaluate` writes
 
 # Settings that say where a run is kept or how it is shown, and cannot change its result.
-INCIDENTAL = (
-    *("seed", "exp_name", "run_dir", "resume", "watch", "print_config", "render", "render_fps"),
-    *("capture_video", "track", "wandb_project_name", "wandb_entity", "log_every_steps"),
-    *("checkpoint_every_seconds", "keep_checkpoints", "steps_given", "observation_origin"),
-)
+INCIDENTAL = {
+    "seed",
+    "exp_name",
+    "run_dir",
+    "resume",
+    "watch",
+    "print_config",
+    "render",
+    "render_fps",
+    "capture_video",
+    "track",
+    "wandb_project_name",
+    "wandb_entity",
+    "log_every_steps",
+    "checkpoint_every_seconds",
+    "keep_checkpoints",
+    "steps_given",
+    "observation_origin",
+}
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or is not a JSON object."""
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+def write_json(path: Path, content: Record, is_durable: bool = True) -> None:
+    write_atomically(path, json.dumps(content, indent=2).encode(), is_durable)
 
 
 def parse_lines(lines: list[bytes]) -> list[Any]:
@@ -41,7 +46,7 @@ def parse_lines(lines: list[bytes]) -> list[Any]:
         return parse_lines(lines[:half]) + parse_lines(lines[half:]) if half else []
 
 
-def read_metrics(folder: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
+def read_metrics(folder: Path, last_bytes: int | None = None) -> list[Record]:
     """The whole rows of metrics.jsonl, or of its end."""
     lines = []
     with contextlib.suppress(OSError), (folder / "metrics.jsonl").open("rb") as file:
@@ -65,3 +70,9 @@ def differences(first: Settings, second: Settings) -> list[str]:
     """The settings that both have, that matter, and that differ."""
     shared = [name for name in first if name in second and name not in INCIDENTAL]
     return [name for name in shared if first[name] != second[name]]
+
+
+def share_of_budget(row: Record, settings: Settings) -> float:
+    """How far a run had come at a row of its metrics."""
+    budgets = {"step": settings.get("total_timesteps"), "time": settings.get("time_budget")}
+    return max((row[used] / budget for used, budget in budgets.items() if budget), default=0)

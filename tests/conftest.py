@@ -19,7 +19,9 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     CACHE = tempfile.TemporaryDirectory(prefix="jitrl-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for tiny_envs, in child processes
+os.environ["PYTHONPATH"] = str(
+    Path(__file__).with_name("support")
+)  # for tiny_envs, in child processes
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 # Under nohup, children would ignore the hang-ups that tests send. A handler is not inherited.

@@ -1,10 +1,8 @@
-"""Store small runs of the installed release, with its files and its names, as a test fixture.
+"""Store small runs of the installed release, with its files, as a test fixture.
 
 python tools/store_released_runs.py tests/released/COMMIT.zip
 """
 
-import ast
-import json
 import os
 import shlex
 import shutil
@@ -15,10 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import jitrl
-from jitrl.suite import find_script
+from jitrl.script.module import find_script
 
-TESTS = Path(__file__).resolve().parent.parent / "tests"
+TESTS = Path(__file__).resolve().parent.parent / "tests" / "support"
 TINY = "--num-envs 2 --num-steps 8 --hidden-sizes 8 --eval-episodes 3 --keep-checkpoints 1"
 PENDULUM = """--env-id Pendulum-v1 --env-kwargs '{"max_episode_steps": 20}'"""
 NESTED = """--env-kwargs '{"observations": "nested", "actions": "lopsided"}'"""
@@ -58,21 +55,6 @@ def store_unfinished_grid() -> None:
         driver.send_signal(signal.SIGINT)
 
 
-def public_names(package: Path) -> dict[str, dict[str, list[str]]]:
-    """By module, each function with its parameters and each class with its fields."""
-    modules: dict[str, dict[str, list[str]]] = {}
-    for path in sorted(package.rglob("[a-z]*.py")) + sorted(package.rglob("__init__.py")):
-        parts = path.relative_to(package).with_suffix("").parts
-        names = modules[".".join(["jitrl", *parts]).removesuffix(".__init__")] = {}
-        for node in ast.parse(path.read_text()).body:
-            if isinstance(node, ast.FunctionDef):
-                names[node.name] = [argument.arg for argument in node.args.args]
-            elif isinstance(node, ast.ClassDef):
-                fields = [line for line in node.body if isinstance(line, ast.AnnAssign)]
-                names[node.name] = [ast.unparse(field.target) for field in fields]
-    return modules
-
-
 def store(archive: Path) -> None:
     os.environ["PYTHONPATH"] = str(TESTS)
     for name in ("ppo", "dppo", "sac"):
@@ -81,7 +63,8 @@ def store(archive: Path) -> None:
         name, *flags = shlex.split(f"{call} {TINY} {LEARNING} --run-dir {folder}")
         subprocess.run([sys.executable, f"{name}.py", *flags], check=True)
     store_unfinished_grid()
-    Path("names.json").write_text(json.dumps(public_names(Path(jitrl.__file__).parent)))
+    for path in Path().rglob("origin.txt"):  # It holds a path on this machine.
+        path.write_text(f"algos/{Path(path.read_text()).name}")
     for path in list(Path().rglob("events.*")):  # Their names hold the machine's.
         path.unlink()
     shutil.make_archive(str(archive.with_suffix("")), "zip")

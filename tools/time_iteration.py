@@ -15,8 +15,8 @@ from pathlib import Path
 from types import ModuleType
 
 import jax
-from jitrl.policy.stored import load_file
 from jitrl.run_folder import read_metrics
+from jitrl.script.module import load_file
 
 SECONDS, TURNS = 4, 9
 

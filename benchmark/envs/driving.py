@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import UsageError, require
 from .metadrive_import import ScenarioEnv, datasets
-from .scenarios import cache_folder, generate
+from .scenarios import generate, scenario_cache
 
 Config = dict[str, Any]
 
@@ -61,7 +61,7 @@ def scenarios_needed(config: Config) -> int:
 
 def find_data(config: Config) -> Path:
     needed, given = scenarios_needed(config), config["data_directory"]
-    folder = cache_folder() if given is None else Path(given).expanduser()
+    folder = scenario_cache() if given is None else Path(given).expanduser()
     remedy = f"Run `jitrl scenarios --count {needed}`, or name a data set as data_directory."
     if given is not None:
         remedy = "data_directory must hold a ScenarioNet data set that is large enough."
@@ -83,7 +83,7 @@ def prepare(settings: dict[str, Any]) -> None:
     check_counts(evaluation, min(settings["eval_num_envs"], settings["eval_episodes"]) or 1)
     for config in sorted([training, evaluation], key=scenarios_needed, reverse=True):
         if config["data_directory"] is None:
-            generate(cache_folder(), scenarios_needed(config))
+            generate(scenario_cache(), scenarios_needed(config))
         find_data(config)
 
 

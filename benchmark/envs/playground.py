@@ -5,6 +5,7 @@ final observation.
 """
 
 import contextlib
+import inspect
 import io
 import os
 import pkgutil
@@ -18,7 +19,7 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from ..errors import nearest, require
+from ..errors import nearest_names, require
 from .episodes import Episodes, EpisodeState
 
 if sys.platform == "linux" and not os.environ.get("DISPLAY"):
@@ -33,6 +34,7 @@ except ModuleNotFoundError as error:
 
 # MuJoCo's state, from which a step derives everything else.
 INTEGRATED = ("time", "qpos", "qvel", "act", "ctrl", "qacc_warmstart", "mocap_pos", "mocap_quat")
+DATA_OPTIONS = ("impl", "naconmax", "naccdmax", "njmax")  # of a config, for MuJoCo's workspace
 
 
 def dotted(table: dict[str, Any], start: str = "") -> dict[str, Any]:
@@ -54,21 +56,28 @@ class Task(Episodes):
 
     name: str
     family: str
+    default_flags: dict[str, Any]
 
     def __init__(
         self, randomise: Any = False, max_episode_steps: int | None = None, **overrides: Any
     ) -> None:
-        config, overrides = registry.get_default_config(self.name), {"impl": "jax"} | overrides
+        config = registry.get_default_config(self.name)
+        overrides = dotted({"impl": "jax"} | overrides)
         known = dotted(config.to_dict())
-        for key in (overrides := dotted(overrides)):
-            require(key in known, f"its config has no {key}. Nearest: {nearest(key, known)}")
+        for key in overrides:
+            require(key in known, f"its config has no {key}. Nearest: {nearest_names(key, known)}")
         can_run = overrides["impl"] == "jax" or jax.default_backend() == "gpu"
         require(can_run, f'the implementation {overrides["impl"]} needs a GPU. Leave "impl" out')
-        require(overrides.get("action_repeat", 1) == 1, "give --action-repeat as a flag")
+        require(
+            overrides.get("action_repeat") in (None, known["action_repeat"]),
+            "give --action-repeat as a flag",
+        )
         self.raw = registry.load(self.name, config, overrides)
-        self.config, self.randomiser = self.raw._config, self.find_randomiser(randomise)
+        self.config = self.raw._config
+        self.randomiser = self.find_randomiser(randomise)
         self.max_episode_steps = max_episode_steps or self.config.episode_length
-        self.frame_rate, self.renderer = 1 / self.raw.dt, None
+        self.frame_rate = 1 / self.raw.dt
+        self.renderer = None
         self.reset_raw = jax.jit(self.raw_reset)  # Each is then traced only once.
         self.step_raw = jax.jit(self.raw_step)
         self.observation_space = as_space(jax.eval_shape(self.reset, jax.random.PRNGKey(0))[0])
@@ -80,7 +89,11 @@ class Task(Episodes):
             require(own, 'it has no randomiser. Give ranges, like {"body_mass": [0.8, 1.2]}')
             return own
         if isinstance(choice, str):
-            return pkgutil.resolve_name(choice)
+            require(":" in choice, "a randomiser is named as module:function")
+            randomiser = pkgutil.resolve_name(choice)
+            takes = list(inspect.signature(randomiser).parameters)
+            require(takes[:1] == ["model"], f"{choice} is no randomiser: those take (model, rng)")
+            return randomiser
         for field, ends in (choice or {}).items():
             is_field = isinstance(getattr(self.raw.mjx_model, field, None), Array)
             require(is_field, f"its model has no {field} to randomise. Try body_mass")
@@ -115,9 +128,7 @@ class Task(Episodes):
         """Only what the next step reads is kept, so the compiler drops the work behind the rest.
         The solver's workspace never is: under Warp, it has no axis for the copies."""
         fields = {name: value for name, value in vars(state.data).items() if name != "_impl"}
-        kept = (
-            INTEGRATED if self.family == "dmc" else fields
-        )  # A robot's task reads derived values.
+        kept = INTEGRATED if self.family == "dmc" else fields  # A robot reads derived values.
         return state.replace(data={name: fields[name] for name in kept})
 
     def raw_reset(self, key: Array, *drawn: Any) -> Any:
@@ -125,7 +136,7 @@ class Task(Episodes):
             return self.lighten(self.raw.reset(key))
 
     def raw_step(self, state: Any, action: Array, *drawn: Any) -> Any:
-        sizes = {key: self.config.get(key) for key in ("impl", "naconmax", "njmax")}
+        sizes = {key: self.config.get(key) for key in DATA_OPTIONS}
         data = mjx.make_data(self.raw.mj_model, **sizes).replace(**state.data)
         with self.model_with(*drawn):
             return self.lighten(self.raw.step(state.replace(data=data), action))
@@ -143,7 +154,8 @@ class Task(Episodes):
         return after.obs, kept, after.reward, after.done > 0, info
 
     def draw(self, state: EpisodeState, params: Any) -> np.ndarray:
-        model, data = self.raw.mj_model, mujoco.MjData(self.raw.mj_model)
+        model = self.raw.mj_model
+        data = mujoco.MjData(model)
         for field in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
             getattr(data, field)[...] = state.task.data[field]
         mujoco.mj_forward(model, data)
@@ -154,7 +166,10 @@ class Task(Episodes):
 
 def task_class(name: str) -> type[Task]:
     family = "dmc" if name in dm_control_suite.ALL_ENVS else "robot"
-    return type(name, (Task,), dict(name=name, family=family))
+    repeat = registry.get_default_config(name).get("action_repeat", 1)
+    return type(
+        name, (Task,), {"name": name, "family": family, "default_flags": {"action_repeat": repeat}}
+    )
 
 
 TASKS = {name: task_class(name) for name in registry.ALL_ENVS}

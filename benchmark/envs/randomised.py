@@ -7,20 +7,27 @@ from typing import Any
 import jax
 from jax import Array
 
-from ..errors import nearest, require
+from ..errors import nearest_names, require
 
 
 class Randomised:
     """`env` is module:Class, and `ranges` has the least and greatest value of each parameter."""
 
     def __init__(self, env: str, ranges: dict[str, list[float]]) -> None:
-        self.env, self.ranges = pkgutil.resolve_name(env)(), ranges
+        kind = pkgutil.resolve_name(env) if ":" in env else None
+        is_environment = isinstance(kind, type) and hasattr(kind, "reset") and hasattr(kind, "step")
+        require(is_environment, f"its env must be a JAX environment's module:Class, not {env}")
+        assert kind is not None
+        self.env = kind()
+        self.ranges = ranges
         self.default_params = self.env.default_params
         self.observation_space = self.env.observation_space
         self.action_space = self.env.action_space
         known = [field.name for field in dataclasses.fields(self.default_params)]
         for name, ends in ranges.items():
-            require(name in known, f"it has no parameter {name}. Nearest: {nearest(name, known)}")
+            require(
+                name in known, f"it has no parameter {name}. Nearest: {nearest_names(name, known)}"
+            )
             is_range = isinstance(ends, list) and len(ends) == 2 and ends[0] <= ends[1]
             require(is_range, f"the range of {name} must be like [0.8, 1.2]")
 

@@ -5,23 +5,22 @@ import fcntl
 import importlib
 import logging
 import multiprocessing
-import os
 import pickle
 import signal
 from pathlib import Path
 
 from tqdm import tqdm
 
+from ..driver.hardware import usable_cores
 from ..errors import UsageError, require
-from ..hardware import usable_cores
-from ..run_folder import write_atomically
+from ..runtime.files import cache_folder, write_atomically
 
 SUMMARY, MAPPING = "dataset_summary.pkl", "dataset_mapping.pkl"
 MARKER = ".generated-by-jitrl"
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jitrl", "pg-scenarios")
+def scenario_cache() -> Path:
+    return cache_folder("pg-scenarios")
 
 
 def scenario_path(folder: Path, index: int) -> Path:

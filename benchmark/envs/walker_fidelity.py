@@ -7,7 +7,7 @@ import envpool
 import jax
 import numpy as np
 
-from ..tables import to_markdown
+from ..report.tables import to_markdown
 from .bipedal_walker import BipedalWalker
 
 PARTS = {

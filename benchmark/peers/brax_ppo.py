@@ -3,7 +3,7 @@
 import sys
 
 from jitrl.peers.launch import main
-from jitrl.peers.settings import BraxFlags
+from jitrl.peers.settings import BraxFlags as Flags
 
 if __name__ == "__main__":
-    sys.exit(main("brax_ppo", "brax:PPO", BraxFlags))
+    sys.exit(main("brax_ppo", "brax:PPO", Flags))

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from ..hardware import usable_cores
+from ..driver.hardware import usable_cores
 
 
 def as_vectors(observations: Any) -> np.ndarray:
@@ -38,7 +38,8 @@ class EnvpoolVecEnv(VecEnv):
 
     def step_wait(self) -> Any:
         observations, rewards, terminated, truncated, _ = self.pool.step(self.actions)
-        observations, done = as_vectors(observations), terminated | truncated
+        observations = as_vectors(observations)
+        done = terminated | truncated
         self.totals += rewards
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         ended = np.flatnonzero(done).astype("int32")
@@ -47,7 +48,8 @@ class EnvpoolVecEnv(VecEnv):
             infos[index]["TimeLimit.truncated"] = bool(truncated[index] and not terminated[index])
             self.episode_returns.append((int(index), float(self.totals[index])))
         if ended.size:
-            observations[ended], self.totals[ended] = as_vectors(self.pool.reset(ended)[0]), 0
+            observations[ended] = as_vectors(self.pool.reset(ended)[0])
+            self.totals[ended] = 0
         return observations, np.clip(rewards, -self.limit, self.limit), done, infos
 
     def close(self) -> None:

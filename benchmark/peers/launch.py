@@ -1,5 +1,6 @@
 """What the peer scripts share: read the flags, make the run's folder, and train."""
 
+import dataclasses
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -9,86 +10,111 @@ import secrets
 import sys
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
-import tyro
 
-from ..errors import UsageError, nearest, require
-from ..policy.stored import as_our_errors, load_file
-from ..run_folder import read_json, write_atomically
-from .record import Record
+from ..driver.hardware import usable_cores
+from ..errors import exit_status_of, nearest_names, require
+from ..run_folder import is_finished, read_json, write_json
+from ..runtime.files import FORMAT, cache_folder, default_run_dir
+from ..runtime.parsing import given_flags
+from .record import PeerRecord
 from .settings import Shared
 
+
+class Library(NamedTuple):
+    distribution: str
+    extra: str  # of ours, which installs it
+    trainer: str  # our module that drives it
+
+
 LIBRARIES = {
-    "stable_baselines3": "stable-baselines3",
-    "sbx": "sbx-rl",
-    "rejax": "rejax",
-    "brax": "brax",
+    "stable_baselines3": Library("stable-baselines3", "peers", "baselines_training"),
+    "sbx": Library("sbx-rl", "peers", "baselines_training"),
+    "rejax": Library("rejax", "rejax", "rejax_training"),
+    "brax": Library("brax", "playground", "brax_training"),
 }
-EXTRAS = {"rejax": "rejax", "brax": "playground"}  # The others come with "peers".
 
 
-def make_folder(flags: Shared, name: str, library: str) -> Path:
-    default = Path("runs", f"{flags.env_id}__{name}__{flags.seed}__{secrets.token_hex(3)}")
-    folder = Path(flags.resume or flags.run_dir or default)
-    if flags.resume:
-        ours = read_json(folder / "config.json").get("algorithm") == name
-        finished = read_json(folder / "result.json").get("status") == "finished"
-        require(ours and not finished, f"{folder} holds no unfinished run of {name}.")
+def read_flags(name: str, kind: type[Shared]) -> Any:
+    given = given_flags(kind, sys.argv[1:], f"The flags of {name}.")
+    given.setdefault("exp_name", name)
+    flags = kind(**given)
+    flags.model_arguments()  # It refuses what does not fit together.
+    if flags.total_timesteps is None and flags.time_budget is None:
+        return dataclasses.replace(flags, total_timesteps=1_000_000)
+    return flags
+
+
+def require_known(flags: Any) -> None:
+    if flags.env_backend == "envpool":
+        known = importlib.import_module("envpool").list_all_envs()
+        nearest = nearest_names(flags.env_id, known)
+        require(flags.env_id in known, f"envpool has no {flags.env_id}. Nearest: {nearest}.")
     else:
-        used = any(path.suffix != ".partial" for path in folder.glob("*"))
-        require(not used, f"{folder} is not empty. Give another --run-dir.")
-    libraries = ("envpool", "jax", "torch", LIBRARIES[library])
+        from ..runtime.sources.finding import find_source
+
+        find_source(flags.env_id, flags.env_backend)
+
+
+def make_folder(flags: Any, name: str, library: Library) -> Path:
+    folder = Path(flags.resume or flags.run_dir or default_run_dir(flags.env_id, name, flags.seed))
+    earlier = read_json(folder / "config.json")
+    if flags.resume:
+        is_ours = earlier.get("algorithm") == name
+        require(is_ours and not is_finished(folder), f"{folder} holds no unfinished run of {name}.")
+    else:
+        is_used = any(path.suffix != ".partial" for path in folder.glob("*"))
+        require(not is_used, f"{folder} is not empty. Give another --run-dir.")
+    versions = {}
+    for package in ("envpool", "jax", "torch", library.distribution):
+        for distribution in importlib.metadata.distributions(name=package):
+            versions[package] = distribution.version
     config = {
-        "format": 1,
+        "format": FORMAT,
         "algorithm": name,
-        "run_id": read_json(folder / "config.json").get("run_id") or secrets.token_hex(8),
-        "settings": flags.resolved() | {"exp_name": flags.exp_name or name},
+        "run_id": earlier.get("run_id") or secrets.token_hex(8),
+        "settings": vars(flags),
         "env_backend": flags.env_backend,
         "eval_env_backend": flags.env_backend,
         "device": flags.device,
-        "versions": {
-            n: d.version for n in libraries for d in importlib.metadata.distributions(name=n)
-        },
+        "cores": len(usable_cores()),
+        "versions": versions,
         "script_sha256": hashlib.sha256(Path(sys.argv[0]).read_bytes()).hexdigest(),
     }
-    write_atomically(folder / "config.json", json.dumps(config, indent=2).encode())
+    write_json(folder / "config.json", config)
     (folder / "result.json").unlink(missing_ok=True)
     return folder
 
 
-def require_known(flags: Shared) -> None:
-    if flags.env_backend == "envpool":
-        known = importlib.import_module("envpool").list_all_envs()
-        unknown = f"envpool has no {flags.env_id}. Nearest: {nearest(flags.env_id, known)}."
-        require(flags.env_id in known, unknown)
-    elif flags.print_config:  # A run is not charged for loading our file.
-        with as_our_errors(ppo := load_file("ppo")):
-            ppo.find_backend(flags.env_id, "jax")
+def set_up_jax(flags: Shared) -> None:
+    """With the compilation cache and the use of memory that our own files have."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("jax")))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(flags.cpu_devices(len(usable_cores()))))
+    if flags.device == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
 
 
-def main(name: str, model: str, flag_class: type[Shared]) -> int:
-    """`model` is library:Class."""
+def launch(name: str, model: str, kind: type[Shared]) -> int:
     launch_time = time.monotonic() - (time.time() - psutil.Process().create_time())
-    flags, library = tyro.cli(flag_class), model.partition(":")[0]
-    try:
-        missing = f'{library} is missing: pip install ".[{EXTRAS.get(library, "peers")}]"'
-        require(importlib.util.find_spec(library), missing)
+    flags = read_flags(name, kind)
+    module = model.partition(":")[0]
+    library = LIBRARIES[module]
+    missing = f'{module} is missing: pip install ".[{library.extra}]"'
+    require(importlib.util.find_spec(module), missing)
+    set_up_jax(flags)
+    if flags.print_config:
         require_known(flags)
-        settings, _ = flags.resolved(), flags.model_arguments()
-        if flags.print_config:
-            print(json.dumps(settings, indent=2))
-            return 0
-        folder = make_folder(flags, name, library)
-    except (UsageError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        print(json.dumps(vars(flags) | {"print_config": False}, indent=2))
+        return 0
+    trainer = importlib.import_module(f".{library.trainer}", __package__)
+    record = PeerRecord(flags, make_folder(flags, name, library), launch_time)
+    return trainer.train(flags, model, record)
 
-    if library in EXTRAS:
-        if flags.device == "cpu":
-            os.environ["JAX_PLATFORMS"] = "cpu"
-        train = importlib.import_module(f".{library}_training", __package__).train
-        return train(flags, Record(flags, folder, launch_time))
-    from .training import Training
 
-    return Training(flags, model, folder, launch_time).run()
+def main(name: str, model: str, kind: type[Shared]) -> int:
+    """`model` is library:Class."""
+    return exit_status_of(lambda: launch(name, model, kind))

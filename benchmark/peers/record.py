@@ -1,44 +1,73 @@
-"""The budget, metrics and result of a peer that trains on a JAX environment."""
+"""A peer's budget, metrics and result."""
 
 import json
+import math
 import resource
 import signal
 import time
 from pathlib import Path
 
-from ..run_folder import write_atomically
+import numpy as np
+
+from ..run_folder import write_json
 from .settings import Shared
 
 
-class Record:
+def moving_clip(first: float | None, final: float | None, spent: float) -> float:
+    """The limit on rewards at this share of the budget, as our PPO moves it."""
+    return math.inf if first is None else first * ((final or first) / first) ** spent
+
+
+class PeerRecord:
     def __init__(self, flags: Shared, folder: Path, launch_time: float) -> None:
-        self.flags, self.folder, self.launch_time = flags, folder, launch_time
-        self.step, self.signals = 0, list[int]()
-        for number in (signal.SIGINT, signal.SIGTERM):
+        self.flags = flags
+        self.folder = folder
+        self.launch_time = launch_time
+        self.step = 0
+        self.start_up = 0.0  # seconds until the first step, where schedules begin
+        self.signals: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda number, _: self.signals.append(number))
         (folder / "metrics.jsonl").write_text("")
 
     def seconds(self) -> float:
         return time.monotonic() - self.launch_time
 
+    def begin(self) -> None:
+        self.start_up = self.seconds()
+
+    def spent(self) -> float:
+        """The share of the steps, or of the time since the first, whichever is further spent."""
+        shares = [0.0]
+        if self.flags.total_timesteps is not None:
+            shares.append(np.interp(self.step, (0, self.flags.total_timesteps), (0, 1)))
+        if self.flags.time_budget is not None:
+            shares.append(
+                np.interp(self.seconds(), (self.start_up, self.flags.time_budget), (0, 1))
+            )
+        return float(max(shares))
+
     def is_over(self) -> bool:
-        budgets = [(self.step, self.flags.steps), (self.seconds(), self.flags.seconds)]
-        return bool(self.signals) or any(used >= most for used, most in budgets if most is not None)
+        return bool(self.signals) or self.spent() >= 1
 
     def log(self, metrics: dict[str, float]) -> None:
         row = {"step": self.step, "time": round(self.seconds(), 3)}
-        row |= {key: float(value) for key, value in metrics.items()}
+        row |= {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
         with (self.folder / "metrics.jsonl").open("a") as file:
             print(json.dumps(row), file=file)
 
-    def finish(self, mean_return: float) -> int:
+    def finish(self, mean_return: float | None, returns: list[float] | None = None) -> int:
         """Returns the exit status."""
+        has_no_time = not self.step and self.flags.total_timesteps != 0
+        status = "failed" if has_no_time or mean_return is None else "finished"
         result = {
-            "status": "interrupted" if self.signals else "finished",
+            "status": "interrupted" if self.signals else status,
+            "failure": "NothingLearned" if has_no_time and not self.signals else None,
             "env_steps": self.step,
             "wall_seconds": self.seconds(),
             "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            "eval_return_mean": float(mean_return),
+            "eval_return_mean": mean_return,
+            "eval_returns": returns or [],
         }
-        write_atomically(self.folder / "result.json", json.dumps(result, indent=2).encode())
-        return 128 + self.signals[0] if self.signals else 0
+        write_json(self.folder / "result.json", result)
+        return 128 + self.signals[0] if self.signals else int(status == "failed")

@@ -3,7 +3,7 @@
 import sys
 
 from jitrl.peers.launch import main
-from jitrl.peers.settings import RejaxFlags
+from jitrl.peers.settings import RejaxFlags as Flags
 
 if __name__ == "__main__":
-    sys.exit(main("rejax_ppo", "rejax:PPO", RejaxFlags))
+    sys.exit(main("rejax_ppo", "rejax:PPO", Flags))

@@ -1,101 +1,186 @@
 """rejax's PPO on any of our JAX environments, a stretch of iterations in each call."""
 
-import dataclasses
-import json
 import math
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 import rejax
 from gymnasium import spaces
 from gymnax.environments import spaces as gymnax_spaces
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
 
-from ..policy.stored import load_file
-from .record import Record
+from ..runtime.flags import Flags
+from ..runtime.sources.jax_source import JaxSource
+from .record import PeerRecord, moving_clip
 from .settings import RejaxFlags
+
+LONGEST_STRETCH = 8  # iterations between two settings of the schedules
 
 
 class OlderInterface:
-    """rejax expects gymnax before 1.1, which had one flag for both kinds of episode end."""
+    """rejax expects gymnax before 1.1, which had one flag for both kinds of episode end.
 
-    default_params = None
+    Its parameter is the limit on rewards.
+    """
 
-    def __init__(self, source: Any, reward_clip: float | None) -> None:
-        self.source, self.limit = source, reward_clip or math.inf
+    default_params = math.inf
+
+    def __init__(self, source: JaxSource) -> None:
+        self.source = source
 
     def __deepcopy__(self, _: Any) -> "OlderInterface":
         return self
 
     def observation_space(self, _: Any) -> Any:
-        return gymnax_spaces.Box(-math.inf, math.inf, self.source.observation_shape)
+        return gymnax_spaces.Box(-math.inf, math.inf, self.source.mapping.observation_shape)
 
     def action_space(self, _: Any) -> Any:
-        if isinstance(space := self.source.action_space, spaces.Discrete):
+        space = self.source.mapping.action_space
+        if isinstance(space, spaces.Discrete):
             return gymnax_spaces.Discrete(int(space.n))
         return gymnax_spaces.Box(float(space.low.min()), float(space.high.max()), space.shape)
 
-    def reset(self, key: jax.Array, _: Any) -> Any:
+    def reset(self, key: Array, _: Any) -> Any:
         observation, state = self.source.env.reset(key, self.source.params)
-        return self.source.encode(observation), state
+        return self.source.mapping.encode(observation), state
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array, _: Any) -> Any:
+    def step(self, key: Array, state: Any, action: Array, limit: Any) -> Any:
         result = self.source.env.step(key, state, action, self.source.params)
         observation, state, reward, terminated, truncated, _ = result
-        clipped, done = jnp.clip(reward, -self.limit, self.limit), terminated | truncated
-        return self.source.encode(observation), state, clipped, done, {"reward": reward}
+        features = self.source.mapping.encode(observation)
+        clipped = jnp.clip(reward, -limit, limit)
+        return features, state, clipped, terminated | truncated, {"reward": reward}
 
 
-def episode_return(algorithm: Any, env: OlderInterface, state: Any, key: jax.Array) -> Any:
+class Episode(NamedTuple):
+    key: Array
+    observation: Array
+    simulator: Any
+    total: Any
+    is_over: Any
+
+
+def episode_return(algorithm: Any, state: Any, key: Array) -> Array:
     """Of one episode with the most likely actions. rejax's own evaluation samples them."""
 
-    def step(carry: Any) -> Any:
-        key, observation, simulator, total, _ = carry
+    def step(episode: Episode) -> Episode:
+        seen = episode.observation
         if algorithm.normalize_observations:
-            observation = algorithm.normalize_obs(state.obs_rms_state, observation)
-        weights = state.actor_ts.params
-        action = algorithm.actor.apply(weights, observation[None], method="_action_dist").mode()[0]
-        key, step_key = jax.random.split(key)
-        observation, simulator, _, done, info = env.step(step_key, simulator, action, None)
-        return key, observation, simulator, total + info["reward"], done
+            seen = algorithm.normalize_obs(state.obs_rms_state, seen)
+        policy = algorithm.actor.apply(state.actor_ts.params, seen[None], method="_action_dist")
+        key, step_key = jax.random.split(episode.key)
+        result = algorithm.env.step(step_key, episode.simulator, policy.mode()[0], math.inf)
+        observation, simulator, _, is_over, info = result
+        return Episode(key, observation, simulator, episode.total + info["reward"], is_over)
 
-    start: Any = key, *env.reset(jax.random.fold_in(key, 0), None), 0.0, False
-    return jax.lax.while_loop(lambda carry: ~carry[-1], step, start)[3]
+    observation, simulator = algorithm.env.reset(jax.random.fold_in(key, 0), None)
+    start = Episode(key, observation, simulator, total=0.0, is_over=False)
+    return jax.lax.while_loop(lambda episode: ~episode.is_over, step, start).total
 
 
-def train(flags: RejaxFlags, record: Record) -> int:
-    ppo = load_file("ppo")
-    own = ppo.Flags(env_id=flags.env_id, env_backend="jax", env_kwargs=json.loads(flags.env_kwargs))
-    source = ppo.Environment(dataclasses.replace(own, num_envs=1), 0).source
-    env = OlderInterface(source, flags.reward_clip)
-    algorithm = rejax.PPO.create(env=env, **flags.model_arguments())
-    stride = flags.num_envs * flags.num_steps
-    count = math.ceil((flags.eval_every_steps or flags.log_every_steps) / stride)
+class Peer:
+    """Its optimiser is handed our schedule and our clip, as rejax's users may hand it any."""
 
-    def advance(state: Any) -> Any:
-        return jax.lax.fori_loop(0, count, lambda _, each: algorithm.train_iteration(each), state)
+    def __init__(self, flags: RejaxFlags) -> None:
+        self.flags = flags
+        task = Flags(env_id=flags.env_id, env_backend="jax", num_envs=1)
+        env = OlderInterface(JaxSource(task, 0, dict(flags.env_kwargs)))
+        self.algorithm = rejax.PPO.create(env=env, **flags.model_arguments())
+        clips = [optax.clip_by_global_norm(flags.max_grad_norm)] if flags.max_grad_norm else []
+        self.optimiser = optax.inject_hyperparams(
+            lambda rate: optax.flatten(optax.chain(*clips, optax.adam(rate)))
+        )(flags.learning_rate)
 
-    @jax.jit
-    def evaluate(state: Any) -> jax.Array:
-        first = state if flags.copies == 1 else jax.tree.map(lambda array: array[0], state)
-        keys = jax.random.split(jax.random.PRNGKey(flags.seed + 10**6), flags.eval_episodes)
-        return jax.vmap(partial(episode_return, algorithm, env, first))(keys).mean()
+    def start(self, key: Array) -> Any:
+        def with_optimiser(network: Any) -> Any:
+            return network.replace(tx=self.optimiser, opt_state=self.optimiser.init(network.params))
 
+        state = self.algorithm.init_state(key)
+        actor = state.actor_ts.params["params"]
+        if "action_log_std" in actor:
+            actor["action_log_std"] += self.flags.initial_log_std
+        # Its statistics start as integers, which would cost a second compilation.
+        return state.replace(
+            actor_ts=with_optimiser(state.actor_ts),
+            critic_ts=with_optimiser(state.critic_ts),
+            rew_rms_state=jax.tree.map(lambda array: jnp.float32(array), state.rew_rms_state),
+        )
+
+    def advance(self, state: Any, iterations: Array, rate: Array, reward_limit: Array) -> Any:
+        def with_rate(network: Any) -> Any:
+            return network.replace(opt_state=network.opt_state._replace(hyperparams={"rate": rate}))
+
+        algorithm = self.algorithm.replace(env_params=reward_limit)
+        state = state.replace(
+            actor_ts=with_rate(state.actor_ts), critic_ts=with_rate(state.critic_ts)
+        )
+        return jax.lax.fori_loop(
+            0, iterations, lambda _, each: algorithm.train_iteration(each), state
+        )
+
+    def evaluate(self, state: Any) -> Array:
+        if self.flags.copies > 1:
+            state = jax.tree.map(lambda array: array[0], state)
+        keys = jax.random.split(
+            jax.random.PRNGKey(self.flags.seed + 10**6), self.flags.eval_episodes
+        )
+        return jax.vmap(partial(episode_return, self.algorithm, state))(keys)
+
+    def schedules(self, spent: float) -> tuple[np.float32, np.float32]:
+        flags = self.flags
+        rate = flags.learning_rate * (1 - spent if flags.anneal_lr else 1)
+        limit = moving_clip(flags.reward_clip, flags.final_reward_clip, spent)
+        return np.float32(rate), np.float32(limit)
+
+
+def for_each_copy(function: Callable, shared_arguments: int = 0) -> Callable:
+    """Over the leading axis of its first argument, which is split over the devices."""
+    mapped = jax.vmap(function, in_axes=(0, *[None] * shared_arguments))
+    by_copy = PartitionSpec("copies")
+    return jax.shard_map(
+        mapped,
+        mesh=Mesh(np.array(jax.devices()), "copies"),
+        in_specs=(by_copy, *[PartitionSpec()] * shared_arguments),
+        out_specs=by_copy,
+        check_vma=False,
+    )
+
+
+def train(flags: RejaxFlags, _: str, record: PeerRecord) -> int:
+    peer = Peer(flags)
     keys = jax.random.split(jax.random.PRNGKey(flags.seed), flags.copies)
-    mapped = jax.vmap if flags.copies > 1 else lambda function: function
-    state = jax.jit(mapped(algorithm.init_state))(keys.squeeze())
-    if (
-        flags.normalise_returns
-    ):  # Its statistics start as integers, which would cost a recompilation.
-        as_floats = jax.tree.map(lambda array: array.astype(float), state.rew_rms_state)
-        state = state.replace(rew_rms_state=as_floats)
-    compiled = jax.jit(mapped(advance)).lower(state).compile()
+    is_alone = flags.copies == 1
+    start = peer.start if is_alone else for_each_copy(peer.start)
+    advance = peer.advance if is_alone else for_each_copy(peer.advance, shared_arguments=3)
+    unoptimised = {"xla_backend_optimization_level": 0}  # as our own start is compiled
+    state = jax.jit(start, compiler_options=unoptimised)(keys[0] if is_alone else keys)
+    compiled = jax.jit(advance).lower(state, 1, *peer.schedules(0)).compile()
+    evaluate = jax.jit(peer.evaluate)
+
+    stride = flags.num_envs * flags.num_steps
+    in_a_row = math.ceil((flags.eval_every_steps or flags.log_every_steps) / stride)
+    record.begin()
     while not record.is_over():
-        started, record.step = time.monotonic(), record.step + count * stride
-        state = jax.block_until_ready(compiled(state))
-        metrics = {"train/steps_per_second": count * stride / (time.monotonic() - started)}
-        metrics["train/updates"] = float(jnp.max(state.actor_ts.step))
-        record.log(metrics | ({"eval/return": evaluate(state)} if flags.eval_every_steps else {}))
-    return record.finish(evaluate(state))
+        started = time.monotonic()
+        first_step = record.step
+        while (left := in_a_row - (record.step - first_step) // stride) and not record.is_over():
+            count = min(left, LONGEST_STRETCH)
+            state = jax.block_until_ready(compiled(state, count, *peer.schedules(record.spent())))
+            record.step += count * stride
+        row = {
+            "time": round(record.seconds(), 3),  # when its policy was ready, as our rows have it
+            "train/steps_per_second": (record.step - first_step) / (time.monotonic() - started),
+            "train/updates": float(np.max(state.actor_ts.step)),
+        }
+        if flags.eval_every_steps:
+            row["eval/return"] = float(np.mean(evaluate(state)))
+        record.log(row)
+    returns = np.asarray(evaluate(state), float).tolist()
+    return record.finish(float(np.mean(returns)), returns)

@@ -3,7 +3,7 @@
 import sys
 
 from jitrl.peers.launch import main
-from jitrl.peers.settings import SACFlags
+from jitrl.peers.settings import SACFlags as Flags
 
 if __name__ == "__main__":
-    sys.exit(main("sb3_sac", "stable_baselines3:SAC", SACFlags))
+    sys.exit(main("sb3_sac", "stable_baselines3:SAC", Flags))

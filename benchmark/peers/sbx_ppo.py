@@ -3,7 +3,7 @@
 import sys
 
 from jitrl.peers.launch import main
-from jitrl.peers.settings import PPOFlags
+from jitrl.peers.settings import PPOFlags as Flags
 
 if __name__ == "__main__":
-    sys.exit(main("sbx_ppo", "sbx:PPO", PPOFlags))
+    sys.exit(main("sbx_ppo", "sbx:PPO", Flags))

@@ -1,189 +1,234 @@
-"""The peers' flags. They have the names of ours, and the defaults of Stable-Baselines3."""
+"""The peers' flags. They have the names of ours, and their own libraries' defaults."""
 
 import dataclasses
-import json
-from typing import Any, Literal
+import math
+from typing import Annotated, Literal
 
 from ..errors import require
+from ..run_folder import Record
+
+Seconds = Annotated[float, "a time like 90s or 1h30m"]
+Interval = Annotated[float, "a time like 0, 90s or 1h30m"]
+Count = Annotated[int, "a whole number from 1"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Shared:
     env_id: str = "BipedalWalker-v3"
-    env_backend: Literal["envpool"] = "envpool"
-    env_kwargs: str = "{}"
+    env_kwargs: dict = dataclasses.field(default_factory=dict)
     seed: int = 1
-    device: Literal["auto", "cpu"] = "auto"
-    total_timesteps: float | None = None
-    time_budget: str | None = None
-    eval_every_steps: float = 0
-    eval_episodes: int = 10
-    eval_num_envs: int = 10
-    log_every_steps: int = 4000
-    checkpoint_every_seconds: float = 0
-    """accepted and unused: a peer saves no checkpoints"""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    total_timesteps: int | None = None
+    time_budget: Seconds | None = None
+    eval_every_steps: int = 0
+    eval_episodes: Count = 10
+    eval_num_envs: Count = 10
+    log_every_steps: Count = 4000
+    checkpoint_every_seconds: Interval = 0  # accepted and unused: a peer saves no checkpoints
     exp_name: str = ""
     run_dir: str | None = None
-    resume: str | None = None
-    """start again from zero in this folder, with the flags given now"""
+    resume: str | None = None  # start again from zero in this folder, with the flags given now
     print_config: bool = False
 
-    num_envs: int = 1
+    def model_arguments(self) -> Record:
+        """For the library's own class or function."""
+        return {"seed": self.seed}
+
+    def cpu_devices(self, cores: int) -> int:
+        """How many devices JAX should make of a CPU."""
+        return 1
+
+
+@dataclasses.dataclass(frozen=True)
+class BaselinesFlags(Shared):
+    env_backend: Literal["envpool"] = "envpool"
+    torch_threads: Count = 1  # as Stable-Baselines3's maintainers suggest for small networks
+    num_envs: Count = 1
     learning_rate: float = 3e-4
     anneal_lr: bool = False
     gamma: float = 0.99
     normalise_observations: bool = False
     normalise_returns: bool = False
     reward_clip: float | None = None
+    final_reward_clip: float | None = None  # the clip moves geometrically to this, as ours does
 
-    @property
-    def seconds(self) -> float | None:
-        if self.time_budget is None:
-            return None
-        unit = {"s": 1, "m": 60, "h": 3600}.get(self.time_budget[-1:])
-        return float(self.time_budget[:-1]) * unit if unit else float(self.time_budget)
-
-    @property
-    def steps(self) -> int | None:
-        if self.total_timesteps is None:
-            return None if self.time_budget else 1_000_000
-        return int(self.total_timesteps)
-
-    def resolved(self) -> dict[str, Any]:
-        budgets = dict(time_budget=self.seconds, total_timesteps=self.steps)
-        return vars(self) | budgets | dict(env_kwargs=json.loads(self.env_kwargs))
-
-    def model_arguments(self) -> dict[str, Any]:
-        return dict(gamma=self.gamma, seed=self.seed, device=self.device)
+    def model_arguments(self) -> Record:
+        device = "cuda" if self.device == "gpu" else self.device
+        return {"gamma": self.gamma, "seed": self.seed, "device": device}
 
 
 @dataclasses.dataclass(frozen=True)
-class PPOFlags(Shared):
-    num_steps: int = 2048
-    num_minibatches: int = 32
-    update_epochs: int = 10
+class PPOFlags(BaselinesFlags):
+    num_steps: Count = 2048
+    num_minibatches: Count = 32
+    update_epochs: Count = 10
     gae_lambda: float = 0.95
     clip_coef: float = 0.2
     ent_coef: float = 0.0
-    hidden_sizes: tuple[int, ...] = (64, 64)
+    vf_coef: float = 0.5
+    max_grad_norm: float = 0.5
+    hidden_sizes: tuple[Count, ...] = (64, 64)
     initial_log_std: float = 0.0
 
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> Record:
         batch_size, left_over = divmod(self.num_envs * self.num_steps, self.num_minibatches)
         require(not left_over, "--num-minibatches must divide --num-envs times --num-steps.")
-        return super().model_arguments() | dict(
-            n_steps=self.num_steps,
-            batch_size=batch_size,
-            n_epochs=self.update_epochs,
-            gae_lambda=self.gae_lambda,
-            clip_range=self.clip_coef,
-            ent_coef=self.ent_coef,
-            policy_kwargs=dict(net_arch=list(self.hidden_sizes), log_std_init=self.initial_log_std),
-        )
+        network = {"net_arch": list(self.hidden_sizes), "log_std_init": self.initial_log_std}
+        return super().model_arguments() | {
+            "n_steps": self.num_steps,
+            "batch_size": batch_size,
+            "n_epochs": self.update_epochs,
+            "gae_lambda": self.gae_lambda,
+            "clip_range": self.clip_coef,
+            "ent_coef": self.ent_coef,
+            "vf_coef": self.vf_coef,
+            "max_grad_norm": self.max_grad_norm,
+            "policy_kwargs": network,
+        }
 
 
 @dataclasses.dataclass(frozen=True)
-class SACFlags(Shared):
-    num_steps: int = 1
+class SACFlags(BaselinesFlags):
+    num_steps: Count = 1
     updates_per_step: float = 1.0
-    batch_size: int = 256
-    buffer_size: int = 1_000_000
+    batch_size: Count = 256
+    buffer_size: Count = 1_000_000
     learning_starts: int = 100
-    n_step: int = 1
+    n_step: Count = 1
     tau: float = 0.005
     alpha: float = 1.0
     autotune: bool = True
-    hidden_sizes: tuple[int, ...] = (256, 256)
+    hidden_sizes: tuple[Count, ...] = (256, 256)
 
-    def model_arguments(self) -> dict[str, Any]:
+    def model_arguments(self) -> Record:
         updates = self.updates_per_step * self.num_envs * self.num_steps
         require(updates == round(updates) > 0, f"A burst needs whole updates, not {updates:g}.")
-        return super().model_arguments() | dict(
-            train_freq=self.num_steps,
-            gradient_steps=round(updates),
-            batch_size=self.batch_size,
-            buffer_size=self.buffer_size,
-            learning_starts=self.learning_starts,
-            n_steps=self.n_step,
-            tau=self.tau,
-            ent_coef=f"auto_{self.alpha}" if self.autotune else self.alpha,
-            policy_kwargs=dict(net_arch=list(self.hidden_sizes)),
-        )
+        return super().model_arguments() | {
+            "train_freq": self.num_steps,
+            "gradient_steps": round(updates),
+            "batch_size": self.batch_size,
+            "buffer_size": self.buffer_size,
+            "learning_starts": self.learning_starts,
+            "n_steps": self.n_step,
+            "tau": self.tau,
+            "ent_coef": f"auto_{self.alpha}" if self.autotune else self.alpha,
+            "policy_kwargs": {"net_arch": list(self.hidden_sizes)},
+        }
 
 
 @dataclasses.dataclass(frozen=True)
 class DelayedSACFlags(SACFlags):
-    """SBX can update its actor less often than its critics. Stable-Baselines3 cannot."""
+    policy_frequency: Count = 1  # SBX can update its actor less often than its critics
 
-    policy_frequency: int = 1
-
-    def model_arguments(self) -> dict[str, Any]:
-        return super().model_arguments() | dict(policy_delay=self.policy_frequency)
+    def model_arguments(self) -> Record:
+        return super().model_arguments() | {"policy_delay": self.policy_frequency}
 
 
 @dataclasses.dataclass(frozen=True)
 class RejaxFlags(Shared):
-    """With rejax's defaults. It has no schedule for the learning rate."""
-
-    env_backend: Literal["jax"] = "jax"  # type: ignore[assignment]
-    num_envs: int = 64
-    num_steps: int = 64
-    num_minibatches: int = 16
-    update_epochs: int = 8
+    env_backend: Literal["jax"] = "jax"
+    num_envs: Count = 64
+    num_steps: Count = 64
+    num_minibatches: Count = 16
+    update_epochs: Count = 8
+    learning_rate: float = 3e-4
+    anneal_lr: bool = False
+    gamma: float = 0.99
     gae_lambda: float = 0.95
+    clip_coef: float = 0.2
     ent_coef: float = 0.01
-    hidden_sizes: tuple[int, ...] = (64, 64)
+    vf_coef: float = 0.5
+    max_grad_norm: float | None = None  # of each network's whole gradient, as ours is
+    hidden_sizes: tuple[Count, ...] = (64, 64)
     activation: str = "swish"
-    copies: int = 1
-    """for timing: seeds that train together under vmap, of which the first is recorded"""
+    initial_log_std: float = 0.0
+    normalise_observations: bool = False
+    normalise_returns: bool = False
+    reward_clip: float | None = None
+    final_reward_clip: float | None = None  # the clip moves geometrically to this, as ours does
+    copies: Count = 1  # for timing: seeds that train together on all cores; the first is recorded
 
-    def model_arguments(self) -> dict[str, Any]:
-        require(not self.anneal_lr, "rejax cannot anneal its learning rate.")
-        names = ("num_envs", "num_steps", "num_minibatches", "gamma", "gae_lambda", "ent_coef")
-        return {name: getattr(self, name) for name in (*names, "learning_rate")} | dict(
-            num_epochs=self.update_epochs,
-            max_grad_norm=0.5,
-            normalize_observations=self.normalise_observations,
-            normalize_rewards=self.normalise_returns,
-            agent_kwargs=dict(hidden_layer_sizes=self.hidden_sizes, activation=self.activation),
-        )
+    def cpu_devices(self, cores: int) -> int:
+        return math.gcd(self.copies, cores)
+
+    def model_arguments(self) -> Record:
+        is_even = self.num_envs * self.num_steps % self.num_minibatches == 0
+        require(is_even, "--num-minibatches must divide --num-envs times --num-steps.")
+        return {
+            "num_envs": self.num_envs,
+            "num_steps": self.num_steps,
+            "num_minibatches": self.num_minibatches,
+            "num_epochs": self.update_epochs,
+            "gamma": self.gamma,
+            "gae_lambda": self.gae_lambda,
+            "clip_eps": self.clip_coef,
+            "ent_coef": self.ent_coef,
+            "vf_coef": self.vf_coef,
+            "normalize_observations": self.normalise_observations,
+            "normalize_rewards": self.normalise_returns,
+            "agent_kwargs": {
+                "hidden_layer_sizes": self.hidden_sizes,
+                "activation": self.activation,
+            },
+        }
 
 
 @dataclasses.dataclass(frozen=True)
 class BraxFlags(Shared):
-    """What is not given is Playground's own setting for the task."""
+    """What is None here is Playground's own setting for the task, or else Brax's default."""
 
     env_id: str = "playground/CartpoleSwingup"
-    env_backend: Literal["jax"] = "jax"  # type: ignore[assignment]
-    num_envs: int = 2048
-    learning_rate: float | None = None  # type: ignore[assignment]
-    gamma: float | None = None  # type: ignore[assignment]
+    env_backend: Literal["jax"] = "jax"
+    devices: Count = 1  # of a CPU's cores, over which Brax splits its environments
+    num_envs: Count = 2048
+    num_steps: Count | None = None
+    num_minibatches: Count = 32
+    rollouts: Count = 16  # of all environments, for each update
+    update_epochs: Count | None = None
+    learning_rate: float | None = None
+    anneal_lr: bool = False  # over --total-timesteps
+    desired_kl: float | None = None  # in place of annealing, adapt the rate to this KL
+    gamma: float | None = None
+    gae_lambda: float | None = None
+    clip_coef: float | None = None
+    ent_coef: float | None = None
+    vf_coef: float | None = None
+    max_grad_norm: float | None = None
+    reward_scaling: float | None = None
     normalise_observations: bool = True
-    num_steps: int | None = None
-    num_minibatches: int = 32
-    rollouts: int = 16
-    """of all environments, for each update"""
-    update_epochs: int | None = None
-    action_repeat: int | None = None
-    hidden_sizes: tuple[int, ...] | None = None
-    """of both networks; by default Brax's own"""
+    action_repeat: Count | None = None
+    resets_per_eval: int | None = None  # how often all copies get new starts, between evaluations
+    fresh_starts: bool = False  # every episode gets a new start, which costs a reset at each step
+    hidden_sizes: tuple[Count, ...] | None = None  # of both networks
 
-    def model_arguments(self) -> dict[str, Any]:
-        unused = self.anneal_lr or self.normalise_returns or self.reward_clip
-        require(not unused, "Brax has no annealing, no scaling by returns and no reward clip.")
+    def cpu_devices(self, cores: int) -> int:
+        return self.devices
+
+    def model_arguments(self) -> Record:
         require(self.env_id.startswith("playground/"), "brax_ppo takes playground/TASK.")
+        require(self.total_timesteps or not self.anneal_lr, "--anneal-lr needs --total-timesteps.")
+        require(not (self.anneal_lr and self.desired_kl), "Give --anneal-lr or --desired-kl.")
         batch_size, left_over = divmod(self.num_envs * self.rollouts, self.num_minibatches)
         require(not left_over, "--num-minibatches must divide --num-envs times --rollouts.")
-        given = dict(
-            seed=self.seed,
-            num_envs=self.num_envs,
-            batch_size=batch_size,
-            num_minibatches=self.num_minibatches,
-            unroll_length=self.num_steps,
-            num_updates_per_batch=self.update_epochs,
-            learning_rate=self.learning_rate,
-            discounting=self.gamma,
-            action_repeat=self.action_repeat,
-            normalize_observations=self.normalise_observations,
-        )
+        given = {
+            "seed": self.seed,
+            "num_envs": self.num_envs,
+            "batch_size": batch_size,
+            "num_minibatches": self.num_minibatches,
+            "unroll_length": self.num_steps,
+            "num_updates_per_batch": self.update_epochs,
+            "learning_rate": self.learning_rate,
+            "desired_kl": self.desired_kl,
+            "learning_rate_schedule": "ADAPTIVE_KL" if self.desired_kl else None,
+            "discounting": self.gamma,
+            "gae_lambda": self.gae_lambda,
+            "clipping_epsilon": self.clip_coef,
+            "entropy_cost": self.ent_coef,
+            "vf_loss_coefficient": self.vf_coef,
+            "max_grad_norm": self.max_grad_norm,
+            "reward_scaling": self.reward_scaling,
+            "normalize_observations": self.normalise_observations,
+            "action_repeat": self.action_repeat,
+            "num_resets_per_eval": self.resets_per_eval,
+        }
         return {name: value for name, value in given.items() if value is not None}

@@ -2,22 +2,29 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
+import itertools
 import json
+import math
+import typing
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import RunError, UsageError, nearest, require, warn
-from ..run_folder import EVALUATIONS, INCIDENTAL, read_json, write_atomically
-from ..script.quick_flags import QuickFlags
-from ..suite import Flags, to_arguments
-from .stored import as_our_errors, file_for, load_file, read_agent
-from .worker import serve
+from ..driver.experiment import require_few_enough
+from ..driver.spelling import Flags, choices, to_arguments
+from ..errors import RunError, UsageError, nearest_names, require, warn
+from ..run_folder import EVALUATIONS, INCIDENTAL, Record, read_json
+from ..runtime.sharing import shareable
+from ..script.answering import type_of_hint
+from ..script.check_flags import FlagType
+from ..script.module import as_our_errors, load_file
+from .stored import file_for, read_agent
+from .worker import serve, write_whole
 
-EPISODES = ("seed", "eval_episodes", "eval_num_envs", "eval_max_episode_steps")  # which are played
-SHOWN = (
+WHICH_EPISODES = ("seed", "eval_episodes", "eval_num_envs", "eval_max_episode_steps")
+HOW_SHOWN = (
     "log_info",
     "log_info_sum",
     "device",
@@ -26,11 +33,27 @@ SHOWN = (
     "capture_video",
     "render_fps",
 )
-CHANGES = ("eval_env_id", "eval_env_kwargs", "eval_env_backend", "env_wrappers", "eval_sample")
-CHANGES += ("action_repeat", "checkpoint")  # type: ignore[assignment]
+CHANGES = (
+    "eval_env_id",
+    "eval_env_kwargs",
+    "eval_env_backend",
+    "env_wrappers",
+    "eval_sample",
+    "action_repeat",
+    "checkpoint",
+)
 SEED = 1_000_003  # which no run is likely to have had, so that these episodes chose no checkpoint
 
-quick_flags = functools.cache(QuickFlags)
+
+class OpenedRun(NamedTuple):
+    folder: Path
+    module: ModuleType
+    stored: Any  # its flags
+
+    @property
+    def changeable(self) -> set[str]:
+        own = vars(self.module.Settings())
+        return {*WHICH_EPISODES, *HOW_SHOWN, *CHANGES, *own} - set(self.stored.tied_to_weights())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +63,11 @@ class Trial:
     module: ModuleType
     folder: Path
     flags: Any
-    changes: dict[str, Any]
+    changes: Record
 
     @property
     def episodes(self) -> dict[str, int]:
-        return {name: getattr(self.flags, name) for name in EPISODES}
+        return {name: getattr(self.flags, name) for name in WHICH_EPISODES}
 
     @property
     def path(self) -> Path:
@@ -52,68 +75,80 @@ class Trial:
         return self.folder / EVALUATIONS / f"{hashlib.sha256(name).hexdigest()[:12]}.json"
 
 
+def has_trained(module: ModuleType, config: Record) -> bool:
+    return hashlib.sha256(module.SCRIPT).hexdigest() == config.get("script_sha256")
+
+
 def choose_file(folder: Path, scripts: list[str]) -> ModuleType:
     """Of those named, the one that trained the run, or else one of its algorithm, or else ours."""
     config = read_json(folder / "config.json")
-    named = {hashlib.sha256(load_file(script).SCRIPT).hexdigest(): script for script in scripts}
-    script = named.get(config.get("script_sha256", ""))
-    alike = [each for each in scripts if config.get("algorithm") == load_file(each).ALGORITHM]
-    if not script and alike:
-        with contextlib.suppress(UsageError):
-            ours = file_for(folder, None)
-            if hashlib.sha256(ours.SCRIPT).hexdigest() == config.get("script_sha256"):
-                return ours
-    return file_for(folder, script or next(iter(alike), None))
+    named = [load_file(script) for script in scripts]
+    alike = [module for module in named if config.get("algorithm") == module.ALGORITHM]
+    if not alike:
+        return file_for(folder, None)
+    candidates = list(alike)
+    with contextlib.suppress(UsageError):
+        candidates.append(file_for(folder, None))
+    return next((module for module in candidates if has_trained(module, config)), alike[0])
 
 
-def make_trial(module: ModuleType, folder: Path, stored: Any, given: Flags) -> Trial:
-    """Arguments and wrappers are laid over the run's own."""
-    flags, changes = dict(given), dict[str, Any]()
-    if "eval_env_kwargs" in given:
-        require(
-            isinstance(given["eval_env_kwargs"], dict), '--env-kwargs takes JSON like {"a": 1}.'
-        )
-        kept = {} if "eval_env_id" in given else stored.eval_env_kwargs
-        flags["eval_env_kwargs"] = kept | given["eval_env_kwargs"]
-    if added := given.get("env_wrappers"):
-        own = [name for name in stored.env_wrappers if name not in added]
-        flags |= dict(env_wrappers=own + added, eval_env_backend="gymnasium")
-    arguments = to_arguments({"watch": str(folder)} | flags)
-    try:
-        resolved = quick_flags(module).resolve(arguments)
-    except (ValueError, KeyError):  # The file's own parser words it.
-        resolved = module.resolve_flags(arguments)
-    for name in (name for name in given if name not in EPISODES + SHOWN):
-        value = (
-            given[name] if name in ("eval_env_kwargs", "env_wrappers") else getattr(resolved, name)
-        )
-        changes |= value if name == "eval_env_kwargs" else {name.removeprefix("eval_"): value}
-    return Trial(module, folder, resolved, changes)
-
-
-def plan_trials(runs: dict[Path, tuple[ModuleType, Any]], conditions: list[Flags]) -> list[Trial]:
-    """A run that cannot take a setting, as PPO cannot take a risk level, is played without it."""
-    _, largest = max(runs.values(), key=lambda run: run[1].eval_episodes)
-    shared = {name: getattr(largest, name) for name in EPISODES} | {"seed": SEED}
-    shared["eval_episodes"] = shared["eval_episodes"] or 10
-    takes = {
-        folder: {*EPISODES, *SHOWN, *CHANGES, *vars(module.Settings())}
-        - {*stored.tied_to_weights()}
-        for folder, (module, stored) in runs.items()
-    }
-    taken = set().union(*takes.values())
-    for name in conditions[0].keys() - taken:
-        hint = f"Nearest: {nearest(name, taken)}."
-        hint = "That needs DPPO trained with --risk-range." if name == "risk_level" else hint
+def list_conditions(runs: list[OpenedRun], flags: Flags) -> list[Flags]:
+    """One for each combination of the flags' values."""
+    hints: Record = {}
+    for module in {run.module for run in runs}:
+        hints |= typing.get_type_hints(module.Flags)
+    changeable = set().union(*(run.changeable for run in runs))
+    for name in flags.keys() - changeable:
+        hint = f"Nearest: {nearest_names(name, changeable)}."
+        if name == "risk_level":
+            hint = "That needs DPPO trained with --risk-range."
         raise UsageError(f"None of these runs can be played with another {name}. {hint}")
-    trials = {}
-    for condition in conditions:
-        for folder, (module, stored) in runs.items():
-            given = {name: value for name, value in condition.items() if name in takes[folder]}
-            with as_our_errors(module):
-                trial = make_trial(module, folder, stored, shared | given)
-            trials[trial.path] = trial
-    return list(trials.values())
+
+    def type_of(name: str) -> FlagType:
+        return FlagType(*type_of_hint(hints[name]))
+
+    sweeps = {name: choices(name, value, type_of) for name, value in flags.items()}
+    require_few_enough(len(runs) * math.prod(map(len, sweeps.values())))
+    return [
+        dict(zip(sweeps, values, strict=True)) for values in itertools.product(*sweeps.values())
+    ]
+
+
+def laid_over(stored: Any, given: Flags) -> Flags:
+    """Arguments and wrappers are added to the run's own. Its episodes are like its own, too."""
+    flags = {"seed": SEED} | given
+    if "eval_env_kwargs" in given:
+        arguments = given["eval_env_kwargs"]
+        require(isinstance(arguments, dict), '--env-kwargs takes JSON like {"a": 1}.')
+        own_arguments = {} if "eval_env_id" in given else stored.eval_env_kwargs
+        flags["eval_env_kwargs"] = own_arguments | arguments
+    if added := given.get("env_wrappers"):
+        own_wrappers = [name for name in stored.env_wrappers if name not in added]
+        flags["env_wrappers"] = own_wrappers + added
+        flags["eval_env_backend"] = "gymnasium"
+    return flags
+
+
+def make_trial(run: OpenedRun, condition: Flags) -> Trial:
+    """A run that cannot take a setting, as PPO cannot take a risk level, is played without it."""
+    given = {name: value for name, value in condition.items() if name in run.changeable}
+    if isinstance(given.get("env_wrappers"), str):
+        given["env_wrappers"] = [given["env_wrappers"]]
+    run.module.require_trusted(run.folder, vars(run.stored), given)
+    arguments = to_arguments({"watch": str(run.folder)} | laid_over(run.stored, given))
+    flags = run.module.resolve_flags(arguments)
+    changes: Record = {}
+    for name, value in given.items():
+        if name == "eval_env_kwargs":
+            changes |= value
+        elif name == "env_wrappers":
+            changes[name] = value
+        elif name not in WHICH_EPISODES + HOW_SHOWN:
+            changes[name.removeprefix("eval_")] = getattr(flags, name)
+    had = run.stored.env_sources
+    if any(had.get(module, digest) != digest for module, digest in flags.env_sources.items()):
+        changes["task_code"] = hashlib.sha256(str(flags.env_sources).encode()).hexdigest()[:8]
+    return Trial(run.module, run.folder, flags, changes)
 
 
 class Player:
@@ -123,21 +158,24 @@ class Player:
         self.kept: dict[str, Any] = {}
 
     def environment(self, trial: Trial) -> Any:
-        settings = {k: v for k, v in vars(trial.flags).items() if k not in INCIDENTAL}
+        settings = {
+            name: value for name, value in vars(trial.flags).items() if name not in INCIDENTAL
+        }
         key = repr([trial.module, settings, trial.flags.observation_origin])
         env = self.kept.get(key) or trial.module.make_evaluation_env(trial.flags)
-        self.kept = {key: env} if env.flags.env_backend == "jax" else {}
+        self.kept = {key: env} if env.source.is_pure else {}
         return env
 
     def play(self, trial: Trial) -> None:
-        module, env = trial.module, self.environment(trial)
-        with contextlib.ExitStack() as unless_it_is_played:
-            unless_it_is_played.callback(env.close)
+        module = trial.module
+        env = self.environment(trial)
+        with contextlib.ExitStack() as unless_loaded:
+            unless_loaded.callback(env.close)
             agent, step = read_agent(module, trial.folder, trial.flags, env)
-            unless_it_is_played.pop_all()
+            unless_loaded.pop_all()
         trial.path.parent.mkdir(exist_ok=True)
         episodes = module.evaluate(trial.flags, agent, trial.path.with_suffix(".mp4"), env)
-        print(f"{trial.folder} with {json.dumps(trial.changes)}, ", end="")
+        print(f"{trial.folder} with {json.dumps(shareable(trial.changes))}, ", end="")
         record = {
             "changes": trial.changes,
             "episodes": trial.episodes,
@@ -146,29 +184,39 @@ class Player:
             "metrics": module.announce_evaluation(episodes, step, set()),
             "eval_returns": [episode["return"] for episode in episodes],
         }
-        write_atomically(trial.path, json.dumps(record, indent=2, allow_nan=False).encode())
+        write_whole(trial.path, json.dumps(record, indent=2, allow_nan=False).encode())
 
 
-def evaluate_all(folders: list[str], conditions: list[Flags], scripts: list[str]) -> int:
+@contextlib.contextmanager
+def noting_faults(faults: dict[str, Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, RunError) as error:
+        faults[str(error)] = error
+
+
+def evaluate_all(folders: list[str], flags: Flags, scripts: list[str]) -> int:
     """One run's fault does not stop the others. It is named, and sets the exit status."""
-    runs, faults, player = {}, dict[str, Exception](), Player()
+    faults: dict[str, Exception] = {}
+    runs = []
     for folder in map(Path, folders):
-        try:
-            with as_our_errors(module := choose_file(folder, scripts)):
-                runs[folder] = module, module.RunFolder(folder).read_flags()
-        except UsageError as error:
-            faults[str(error)] = error
-    for trial in plan_trials(runs, conditions) if runs else []:
-        try:
-            with as_our_errors(trial.module):
-                player.play(trial)
-        except (UsageError, RunError) as error:
-            faults[str(error)] = error
-    for message in list(faults)[:-1]:
-        warn(message)
-    if faults:
-        raise list(faults.values())[-1]
-    return 0
+        with noting_faults(faults), as_our_errors(module := choose_file(folder, scripts)):
+            runs.append(OpenedRun(folder, module, module.RunFolder(folder).read_flags()))
+    trials = {}
+    for condition, run in itertools.product(list_conditions(runs, flags) if runs else [], runs):
+        with noting_faults(faults), as_our_errors(run.module):
+            trial = make_trial(run, condition)
+            trials[trial.path] = trial
+    player = Player()
+    for trial in trials.values():
+        with noting_faults(faults), as_our_errors(trial.module):
+            player.play(trial)
+    if not faults:
+        return 0
+    *others, last = faults.values()
+    for fault in others:
+        warn(str(fault))
+    raise last
 
 
 if __name__ == "__main__":

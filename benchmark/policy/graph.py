@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 import jax2onnx
 import numpy as np
 import onnx
@@ -18,108 +19,141 @@ from .playing import Policy
 
 class Input(NamedTuple):
     name: str
+    path: tuple  # of keys, in an observation
     space: Any
-    columns: slice  # of the networks' vector
     origin: np.ndarray  # which is taken off in 64 bits, before the networks see a value
 
     @property
-    def is_whole(self) -> bool:
-        return self.space.dtype.kind != "f"
+    def inner_type(self) -> type:
+        is_category = isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+        return np.int32 if is_category else np.float32
+
+
+def paths_in(space: Any) -> list[tuple]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [()]
+    keys: Any = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
+    return [(key, *rest) for key in keys for rest in paths_in(space[key])]
 
 
 def inputs_of(policy: Policy) -> list[Input]:
     """`obs`, or each key of a Dict by its name. Deeper parts are named as in a/b, or obs/0."""
-
-    def leaves(space: Any, path: list[str]) -> list[str]:
-        if isinstance(space, spaces.Dict):
-            return [name for key in sorted(space) for name in leaves(space[key], [*path, str(key)])]
-        if isinstance(space, spaces.Tuple):
-            path = path or ["obs"]
-            return [name for i, part in enumerate(space) for name in leaves(part, [*path, str(i)])]
-        return ["/".join(path) or "obs"]
-
-    whole, seen = policy.observation_space, leaves(policy.seen_space, [])
-    inputs, start = [], 0
-    for name, (key, space, _) in zip(
-        leaves(whole, []), policy.module.parts(whole, whole), strict=True
-    ):
-        columns = slice(start, start := start + spaces.flatdim(space))
-        origin = np.array(policy.flags.observation_origin.get(key, 0.0))
-        if name in seen:  # An input cannot have the output's name.
-            inputs.append(
-                Input("obs/actions" if name == "actions" else name, space, columns, origin)
-            )
+    seen = policy.seen_space
+    start = [] if isinstance(seen, spaces.Dict) else ["obs"]
+    inputs = []
+    for path, part in zip(paths_in(seen), policy.module.parts(seen, seen), strict=True):
+        name = "/".join([*start, *map(str, path)])
+        if name == "actions":
+            name = "obs/actions"  # An input cannot have the output's name.
+        origin = np.array(policy.flags.observation_origin.get(part.name, 0.0))
+        inputs.append(Input(name, path, part.space, origin))
     return inputs
 
 
-def inner_type(space: Any) -> type:
-    return np.int32 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else np.float32
+def assemble(policy: Policy, leaves: Iterable[Any]) -> Any:
+    """What the actor sees, from a value for each input."""
+    blank = policy.mapping.blank
+    if policy.flags.actor_keys:
+        blank = {key: blank[key] for key in policy.seen_space}
+    return jax.tree.unflatten(jax.tree.structure(blank), leaves)
 
 
-def convert_core(policy: Policy, inputs: list[Input]) -> onnx.ModelProto:
+def convert_core(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelProto:
     """From 32-bit leaves, already moved to their origins, to actions in 32 bits."""
     flags = dataclasses.replace(policy.flags, observation_origin={})
     mapping = policy.module.SpaceMap(policy.observation_space, policy.action_space, flags)
 
     def play_one(*leaves: jax.Array) -> jax.Array:
-        whole = policy.whole_observation([leaf[None] for leaf in leaves], 1)
-        features = mapping.encode(jax.tree.map(jax.numpy.asarray, whole), (1,))
+        whole = policy.whole_observation(assemble(policy, [leaf[None] for leaf in leaves]), 1)
+        features = mapping.encode(jax.tree.map(jnp.asarray, whole), (1,))
         action = mapping.decode(policy.module.act(flags, mapping, policy.agent, features))[0]
         return action.astype("float32" if action.dtype.kind == "f" else "int32")
 
     # Traced first and for one observation, so that the file's code may use len() and any library.
-    shapes = [jax.ShapeDtypeStruct(i.space.shape, inner_type(i.space)) for i in inputs]
+    shapes = [jax.ShapeDtypeStruct(each.space.shape, each.inner_type) for each in inputs]
     traced = jax.make_jaxpr(play_one)(*shapes)
 
     def play(*leaves: jax.Array) -> jax.Array:
         return jax.vmap(jax.extend.core.jaxpr_as_fun(traced))(*leaves)[0]
 
     batches = [jax.ShapeDtypeStruct(("batch", *each.shape), each.dtype) for each in shapes]
-    return jax2onnx.to_onnx(play, batches, model_name="policy")
+    return jax2onnx.to_onnx(play, batches, model_name="policy", opset=opset)
 
 
 def names_used_by(nodes: Iterable[onnx.NodeProto]) -> set[str]:
-    inner = (names_used_by(each.g.node) for node in nodes for each in node.attribute)
-    return {name for node in nodes for name in node.input}.union(*inner)
+    names = set()
+    for node in nodes:
+        names |= set(node.input)
+        for attribute in node.attribute:
+            names |= names_used_by(attribute.g.node)
+    return names
 
 
-def build_graph(policy: Policy, inputs: list[Input]) -> onnx.ModelProto:
-    model = onnx.compose.add_prefix(convert_core(policy, inputs), "policy:")
-    graph, before = model.graph, []
+def declare(name: str, space: Any) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(space.dtype)
+    return helper.make_tensor_value_info(name, kind, ["batch", *map(int, space.shape)])
 
-    def declared(name: str, space: Any) -> onnx.ValueInfoProto:
-        kind = helper.np_dtype_to_tensor_dtype(space.dtype)
-        return helper.make_tensor_value_info(name, kind, ["batch", *map(int, space.shape)])
 
-    def cast(source: str, target: str, dtype: Any) -> onnx.NodeProto:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        return helper.make_node("Cast", [source], [target], to=kind)
+class GraphBuilder:
+    """Each method adds to the graph, and returns the name of its result."""
 
-    def constant(name: str, values: np.ndarray) -> str:
-        graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    def __init__(self, weights: Iterable[onnx.TensorProto]) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights = list(weights)
+
+    def constant(self, name: str, values: np.ndarray) -> str:
+        self.weights.append(onnx.numpy_helper.from_array(values, name))
         return name
 
-    for each, inner in zip(inputs, graph.input, strict=True):
-        name = each.name
-        if each.origin.any():
-            origin = constant(f"{name}:origin", each.origin.reshape(each.space.shape))
-            before.append(cast(name, f"{name}:wide", np.float64))
-            before.append(
-                helper.make_node("Sub", [f"{name}:wide", origin], [name := f"{name}:near"])
-            )
-        before.append(cast(name, inner.name, inner_type(each.space)))
+    def apply(self, operation: str, arguments: list[str], name: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(operation, arguments, [name], **attributes))
+        return name
 
-    space, result, after = policy.action_space, graph.output[0].name, []
-    if (
-        isinstance(space, spaces.Box) and space.dtype == np.float64
-    ):  # float32 rounds past its bounds.
-        after.append(cast(result, "actions:wide", np.float64))
-        low, high = constant("actions:low", space.low), constant("actions:high", space.high)
-        after.append(helper.make_node("Max", ["actions:wide", low], ["actions:above"]))
-        after.append(helper.make_node("Min", ["actions:above", high], [result := "actions:inside"]))
-    nodes = [*before, *graph.node, *after, cast(result, "actions", space.dtype)]
-    ends = [declared(each.name, each.space) for each in inputs], [declared("actions", space)]
-    used = names_used_by(nodes)
-    weights = [each for each in graph.initializer if each.name in used]
-    graph.CopyFrom(helper.make_graph(nodes, "policy", *ends, weights))
+    def cast(self, source: str, name: str, dtype: Any) -> str:
+        return self.apply(
+            "Cast", [source], name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        )
+
+    def take_input(self, given: Input, inner_name: str) -> str:
+        name = given.name
+        if given.origin.any():
+            origin = self.constant(f"{name}:origin", given.origin.reshape(given.space.shape))
+            wide = self.cast(name, f"{name}:wide", np.float64)
+            name = self.apply("Sub", [wide, origin], f"{name}:near")
+        return self.cast(name, inner_name, given.inner_type)
+
+    def give_actions(self, actions: str, space: Any) -> str:
+        if isinstance(space, spaces.Box) and space.dtype == np.float64:
+            # float32 has rounded them past their bounds.
+            low = self.constant("actions:low", space.low)
+            high = self.constant("actions:high", space.high)
+            actions = self.cast(actions, "actions:wide", np.float64)
+            actions = self.apply("Max", [actions, low], "actions:above")
+            actions = self.apply("Min", [actions, high], "actions:inside")
+        return self.cast(actions, "actions", space.dtype)
+
+
+def build_graph(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelProto:
+    model = onnx.compose.add_prefix(convert_core(policy, inputs, opset), "policy:")
+    core = model.graph
+    builder = GraphBuilder(core.initializer)
+    for given, inner in zip(inputs, core.input, strict=True):
+        builder.take_input(given, inner.name)
+    builder.nodes += core.node
+    actions = builder.give_actions(core.output[0].name, policy.action_space)
+
+    used = names_used_by(builder.nodes)
+    graph = helper.make_graph(
+        builder.nodes,
+        "policy",
+        inputs=[declare(each.name, each.space) for each in inputs],
+        outputs=[declare(actions, policy.action_space)],
+        initializer=[each for each in builder.weights if each.name in used],
+    )
+    model.graph.CopyFrom(graph)
+    for node in model.graph.node:  # The converter may note where in the source each came from.
+        del node.metadata_props[:]
+        node.doc_string = ""
+    # A runtime refuses a file that claims a newer format than it knows.
+    model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     return model

@@ -1,94 +1,97 @@
 """`jitrl.train`: a run from Python."""
 
+import ast
 import contextlib
 import dataclasses
-import io
 import os
-import re
-import secrets
 import signal
-import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from ..errors import RunError, UsageError, require
-from ..run_folder import read_json, read_metrics
-from ..suite import file_name, to_arguments
-from ..suites.spelling import tidy_flags
-from .stored import load_file
+import numpy as np
+
+from ..driver.spelling import ARGUMENT_FLAGS, to_arguments, with_plain_names
+from ..errors import UsageError, require
+from ..run_folder import Record, read_json, read_metrics
+from ..runtime.files import default_run_dir
+from ..script.module import PathLike, as_our_errors, load_file
+
+JSON_SCALARS = (str, int, float, bool, type(None))
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainedRun:
     folder: Path
-    result: dict[str, Any]  # result.json
-    metrics: list[dict[str, Any]] = dataclasses.field(repr=False)  # the rows of metrics.jsonl
+    result: Record  # result.json
+    metrics: list[Record] = dataclasses.field(repr=False)  # the rows of metrics.jsonl
 
 
-class Recorder(io.StringIO):
-    """Keeps what is written, and passes it on."""
-
-    def __init__(self, stream: TextIO) -> None:
-        super().__init__()
-        self.stream = stream
-
-    def write(self, text: str) -> int:
-        self.stream.write(text)
-        return super().write(text)
-
-    def flush(self) -> None:
-        self.stream.flush()
-
-    def isatty(self) -> bool:
-        return self.stream.isatty()
+def as_literal(value: Any, where: str) -> Record:
+    with contextlib.suppress(ValueError, SyntaxError):
+        restored = ast.literal_eval(repr(value))
+        if type(restored) is type(value) and restored == value:
+            return {"__literal__": repr(value)}
+    raise UsageError(
+        f"{where} is {value!r:.80}, which a run cannot store. Give numbers, text, arrays, or "
+        "lists, tuples, sets and dicts of them."
+    )
 
 
-def last_sentence(errors: str) -> str:
-    """A script's own last message, or the words in the box that its flag parser draws."""
-    if "╭" in errors:
-        return " ".join(
-            re.sub("[\u2500-\u257f]|\x1b\\[[0-9;]*m", " ", errors.split("╭")[-1]).split()
-        )
-    return re.split(r"(?:^|[\r\n])(?:error|failed): ", errors)[-1].strip()
+def as_stored_argument(value: Any, where: str) -> Any:
+    """JSON from which the runtime gives the environment this very value."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"__array__": value.tolist(), "dtype": value.dtype.str}
+    if type(value) in JSON_SCALARS:
+        return value
+    if type(value) is list:
+        return [as_stored_argument(part, f"{where}[{index}]") for index, part in enumerate(value)]
+    if type(value) is dict and all(type(key) is str for key in value):
+        return {key: as_stored_argument(part, f"{where}[{key!r}]") for key, part in value.items()}
+    return as_literal(value, where)
 
 
-def plain(value: Any) -> Any:
-    """NumPy's numbers and arrays, tuples and paths, as a suite would have them."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, dict):
-        return {key: plain(part) for key, part in value.items()}
+def as_flag_value(value: Any, name: str) -> Any:
+    """As a suite would have it. No object is ever turned into text."""
+    if name in ARGUMENT_FLAGS or isinstance(value, dict):
+        return as_stored_argument(value, name)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, tuple | list):
-        return [plain(part) for part in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return [as_flag_value(part, name) for part in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    require(isinstance(value, JSON_SCALARS), f"{name} cannot be {value!r:.80}.")
+    return value
 
 
-def train(algorithm: str | os.PathLike[str], /, **flags: Any) -> TrainedRun:
-    """Train "ppo", "dppo", "sac" or the file at a path, in this process, with its flags by name.
+def train(algorithm: PathLike, /, **flags: Any) -> TrainedRun:
+    """Train one of ours by its name, or the file at a path, in this process, with its flags.
 
     A mistake raises UsageError, and a run that fails RunError. An interrupt saves the run and then
     raises KeyboardInterrupt: `train(algorithm, resume=folder)` goes on from there.
     """
-    launch_time, flags = time.monotonic(), tidy_flags(plain(flags), "The call")
+    launch_time = time.monotonic()
+    flags = {name: as_flag_value(value, name) for name, value in flags.items()}
+    flags = with_plain_names(flags, "The call")
     require(not {"watch", "print_config", "help"} & flags.keys(), "train only trains.")
     is_main = threading.current_thread() is threading.main_thread()
     require(is_main, "Call train on the main thread, which alone hears an interrupt.")
     module = load_file(algorithm)
     if not (flags.get("resume") or flags.get("run_dir")):
-        words = [flags.get("env_id", module.Flags.env_id), flags.get("exp_name", module.ALGORITHM)]
-        words += [flags.get("seed", 1), time.strftime("%Y%m%d-%H%M%S"), secrets.token_hex(3)]
-        flags["run_dir"] = f"runs/{'__'.join(file_name(str(word)) for word in words)}"
+        named = vars(module.Flags()) | flags
+        flags["run_dir"] = default_run_dir(str(named["env_id"]), named["exp_name"], named["seed"])
     folder = Path(flags.get("resume") or flags["run_dir"]).absolute()
-    with contextlib.redirect_stderr(errors := Recorder(sys.stderr)):
-        try:
-            status = module.main(to_arguments(flags), launch_time)
-        except SystemExit as ending:
-            status = ending.code
+
+    with as_our_errors(module):
+        status = module.run_command(to_arguments(flags), launch_time)
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt(f"The run is saved. Go on with resume={str(folder)!r}.")
-    if status > 128:  # The signal was meant to end this program too.
+    if status:  # The signal was meant to end this program too.
         raise SystemExit(status)
-    if status:
-        raise (UsageError if status == 2 else RunError)(last_sentence(errors.getvalue()))
     return TrainedRun(folder, read_json(folder / "result.json"), read_metrics(folder))

@@ -5,14 +5,15 @@ import itertools
 
 import numpy as np
 
-from ..errors import nearest, require
-from ..tables import Rows
+from ..errors import nearest_names, require
 from .bootstrap import Resamples, probability_of_improvement
-from .curves import AXES, STEP, TIME, Curve
-from .estimates import Estimate, caveat, on_one_axis
-from .loading import Group, StoredRun
+from .curves import AXES, Curve
+from .estimates import FEWEST_TO_TRIM, Estimate, caveat, on_one_axis
+from .grouping import Group
+from .loading import STEP, TIME, VALUE, StoredRun
 from .scales import Scale, choose_scale
 from .summary import finite
+from .tables import Rows, without_empty_columns
 
 TITLES = {
     "iqm": "Interquartile mean",
@@ -21,7 +22,8 @@ TITLES = {
     "optimality_gap": "Optimality gap",
     "probability_of_improvement": "Probability of improvement",
 }
-CURVE_POINTS, CURVE_RESAMPLES = 50, 200
+CURVE_POINTS = 50
+CURVE_RESAMPLES = 200
 
 
 @dataclasses.dataclass
@@ -36,6 +38,17 @@ class Variant:
     @property
     def fewest_seeds(self) -> int:
         return min(map(len, self.scores), default=0)
+
+    def notes(self) -> list[str]:
+        if self.missing:
+            return [f"not compared: no result on {', '.join(self.missing)}"]
+        _, low, high = map(finite, self.estimates.get("iqm", [np.nan] * 3))
+        notes = [caveat(self.fewest_seeds, low, high)]
+        if 4 <= sum(map(len, self.scores)) < FEWEST_TO_TRIM:
+            notes.append("too few runs to trim")
+        if any(run.cut_episodes for group in self.groups.values() for run in group.finished):
+            notes.append("some evaluation episodes cut short")
+        return list(filter(None, notes))
 
 
 def learning_series(run: StoredRun) -> np.ndarray | None:
@@ -75,7 +88,7 @@ class Comparison:
         labels = {each.label: each for each in self.variants}
         named = [each for label, each in labels.items() if label.startswith(f"{name} (")]
         baseline = labels.get(name) or (named[0] if len(named) == 1 else None)
-        require(baseline, f"No variant is called {name}. Nearest: {nearest(name, labels)}.")
+        require(baseline, f"No variant is called {name}. Nearest: {nearest_names(name, labels)}.")
         lacking = ", ".join(baseline.missing if baseline else [])
         require(not lacking, f"{name} cannot be the baseline: it has no result on {lacking}.")
         return baseline
@@ -98,12 +111,12 @@ class Comparison:
         )
 
     def learning_curve(self, variant: Variant, along: int) -> Curve | None:
-        curves, sizes = [], []
+        curves = []
+        sizes = []
         for env_id, group in variant.groups.items():
-            series = [each for run in group.finished if (each := learning_series(run)) is not None]
-            curves += [
-                (each[:, along], self.scales[env_id].normalise(each[:, 2])) for each in series
-            ]
+            series = [each for each in map(learning_series, group.finished) if each is not None]
+            normalise = self.scales[env_id].normalise
+            curves += [(points[:, along], normalise(points[:, VALUE])) for points in series]
             sizes.append(len(series))
         if not all(sizes):
             return None
@@ -114,33 +127,36 @@ class Comparison:
 
     def rows(self) -> Rows:
         """For aggregate.csv. A variant that lacks an environment has a row without numbers."""
-        rows, sources = [], sorted({scale.source for scale in self.scales.values()})
+        sources = sorted({scale.source for scale in self.scales.values()})
+        rows = []
         for variant in self.variants:
-            row = dict(algorithm=variant.label, environments=len(variant.scores))
-            row["runs"] = sum(map(len, variant.scores))
+            row = {
+                "algorithm": variant.label,
+                "environments": len(variant.scores),
+                "runs": sum(map(len, variant.scores)),
+            }
             for name in TITLES:
                 values = variant.estimates.get(name, [np.nan] * 3)
                 row |= zip((name, f"{name}_low", f"{name}_high"), map(finite, values), strict=True)
             row["baseline"] = self.baseline and self.baseline.label
-            row["normalised_by"], row["missing"] = "; ".join(sources), " ".join(variant.missing)
-            row["caveat"] = caveat(variant.fewest_seeds, row["iqm_low"], row["iqm_high"])  # type: ignore[arg-type]
+            row["normalised_by"] = "; ".join(sources)
+            row["missing"] = " ".join(variant.missing)
+            row["caveat"] = "" if variant.missing else ", ".join(variant.notes())
             rows.append(row)
         return rows
 
     def table(self) -> Rows:
-        def show(centre: float, low: float, high: float) -> str:
+        def show(estimate: Estimate | None) -> str:
+            if estimate is None:
+                return ""
+            centre, low, high = estimate
             return f"{centre:.2f}" + ("" if np.isnan(low) else f" ({low:.2f} to {high:.2f})")
 
         table = []
-        for variant, row in zip(self.variants, self.rows(), strict=True):
-            cells = {TITLES[name]: show(*each) for name, each in variant.estimates.items()}  # type: ignore[arg-type]
-            note = f"not compared: no result on {', '.join(variant.missing)}"
-            table.append(
-                {"Algorithm": variant.label, **cells}
-                | {"Note": note if variant.missing else row["caveat"]}
-            )
-        titles = [title for title in TITLES.values() if any(title in row for row in table)]
-        return [{key: row.get(key, "") for key in ["Algorithm", *titles, "Note"]} for row in table]
+        for variant in self.variants:
+            cells = {title: show(variant.estimates.get(name)) for name, title in TITLES.items()}
+            table.append({"Algorithm": variant.label, **cells, "Note": ", ".join(variant.notes())})
+        return without_empty_columns(table)
 
     def scale_rows(self) -> Rows:
         return [

@@ -7,14 +7,17 @@ seeds it has.
 import numpy as np
 import scipy.stats
 
-from .estimates import Estimate
+from .estimates import FEWEST_TO_TRIM, Estimate
+
+SHARES = np.linspace(0, 1, 1001)  # among which the ends of a share's interval are sought
 
 
 class Resamples:
     """Runs drawn again within each environment. The first row of `weights` is the sample itself."""
 
     def __init__(self, sizes: list[int], count: int = 2000, seed: int = 0) -> None:
-        random, self.sizes = np.random.default_rng(seed), np.array(sizes)
+        random = np.random.default_rng(seed)
+        self.sizes = np.array(sizes)
         drawn = [random.multinomial(size, np.full(size, 1 / size), count) for size in sizes]
         counts = np.vstack([np.ones(sum(sizes)), np.hstack(drawn)])
         self.weights = counts / np.repeat(self.sizes * len(sizes), sizes)
@@ -28,18 +31,22 @@ class Resamples:
         Percentiles alone are too narrow with few seeds. They are moved out by what resampling loses
         of the variance, and by Student's t for the uncertainty of that variance.
         """
-        centre, fewest = values[0], self.sizes.min()
+        centre = values[0]
+        fewest = self.sizes.min()
         if fewest < 2:
             return Estimate(centre, centre * np.nan, centre * np.nan)
         # Environments seldom vary alike, so only half of their degrees of freedom are counted.
         freedom = max((self.sizes - 1).sum() / 2, fewest - 1)
         widening = np.sqrt(fewest / (fewest - 1)) * scipy.stats.t.ppf(0.975, freedom) / 1.96
-        low, high = np.percentile(values[1:], [2.5, 97.5], axis=0) - centre
-        low, high = centre + widening * np.minimum(low, 0), centre + widening * np.maximum(high, 0)
+        below, above = np.percentile(values[1:], [2.5, 97.5], axis=0) - centre
+        low = centre + widening * np.minimum(below, 0)
+        high = centre + widening * np.maximum(above, 0)
         return Estimate(centre, np.maximum(low, least), np.minimum(high, most))
 
     def interquartile_mean(self, scores: np.ndarray) -> Estimate:
-        order, cut = np.argsort(scores), len(scores) // 4 / len(scores)
+        """Where there are too few runs in all to trim, their mean."""
+        order = np.argsort(scores)
+        cut = len(scores) // 4 / len(scores) if len(scores) >= FEWEST_TO_TRIM else 0
         reached = np.clip(np.cumsum(self.weights[:, order], axis=1), cut, 1 - cut)
         return self.estimate(np.diff(reached, prepend=cut) @ scores[order] / (1 - 2 * cut))
 
@@ -56,22 +63,42 @@ class Resamples:
 
     def profile(self, scores: np.ndarray, thresholds: np.ndarray) -> Estimate:
         """The share of runs that score above each threshold."""
-        return self.estimate(self.weights @ (scores[:, None] > thresholds), 0, 1)
+        resampled = self.estimate(self.weights @ (scores[:, None] > thresholds), 0, 1)
+        # Where all runs agree, so do all resamples. Wilson's interval knows how few they were.
+        runs = 1 / np.sum(self.weights[0] ** 2)
+        wilson = [score_interval(share, SHARES * (1 - SHARES) / runs) for share in resampled.centre]
+        low, high = np.transpose(wilson)
+        is_unanimous = resampled.low == resampled.high
+        return Estimate(
+            centre=resampled.centre,
+            low=np.where(is_unanimous, low, resampled.low),
+            high=np.where(is_unanimous, high, resampled.high),
+        )
 
-    def split(self, array: np.ndarray) -> list[np.ndarray]:
-        return np.split(array, self.starts[1:], axis=-1)
+
+def score_interval(seen: float, variances: np.ndarray, slack: float = 0) -> tuple[float, float]:
+    """The least and greatest of SHARES under which what was seen is within 1.96 deviations."""
+    is_plausible = abs(SHARES - seen) <= 1.96 * np.sqrt(variances) + slack + 5e-4
+    return min(SHARES[is_plausible][0], seen), max(SHARES[is_plausible][-1], seen)
 
 
 def probability_of_improvement(ours: list[np.ndarray], theirs: list[np.ndarray]) -> Estimate:
-    """That one of our runs beats one of theirs on a random environment. A tie counts half."""
-    first = Resamples([len(scores) for scores in ours])
-    second = Resamples([len(scores) for scores in theirs], seed=1)
-    total = np.zeros(len(first.weights))
-    pairs = zip(ours, first.split(first.weights), theirs, second.split(second.weights), strict=True)
-    for our_scores, our_weights, their_scores, their_weights in pairs:
-        order = np.argsort(their_scores)
-        beaten = np.pad(np.cumsum(their_weights[:, order], axis=1), ((0, 0), (1, 0)))
-        ranked = their_scores[order]
-        below, up_to = ranked.searchsorted(our_scores), ranked.searchsorted(our_scores, "right")
-        total += (our_weights * (beaten[:, below] + beaten[:, up_to]) / 2).sum(axis=1) * len(ours)
-    return min(first, second, key=lambda each: each.sizes.min()).estimate(total, 0, 1)
+    """That one of our runs beats one of theirs on a random environment. A tie counts half.
+
+    Resampling two seeds gives the same few pairs again, and so a certainty that is not there. The
+    interval is Newcombe's, 2006, with each environment's variance from Hanley and McNeil, 1982.
+    """
+    wins = []
+    variances = np.zeros_like(SHARES)
+    spread = (1 - SHARES) / (2 - SHARES) + SHARES / (1 + SHARES)
+    for our_scores, their_scores in zip(ours, theirs, strict=True):
+        signs = np.sign(our_scores[:, None] - their_scores)
+        wins.append((1 + signs.mean()) / 2)
+        seeds = sum(signs.shape) / 2
+        variances += SHARES * (1 - SHARES) * (1 + (seeds - 1) * spread) / signs.size
+    centre = np.mean(wins)
+    if min(map(len, ours + theirs)) < 2:
+        return Estimate(centre, centre * np.nan, centre * np.nan)
+    pairs = sum(len(one) * len(other) for one, other in zip(ours, theirs, strict=True))
+    low, high = score_interval(centre, variances / len(ours) ** 2, slack=0.5 / pairs)
+    return Estimate(centre, np.array(low), np.array(high))

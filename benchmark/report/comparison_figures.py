@@ -4,9 +4,9 @@ import collections
 from pathlib import Path
 from typing import Any
 
-from ..suite import file_name
+from ..runtime.files import file_name
 from .aggregate import TITLES, Comparison
-from .conditions import MEASURES, Condition, describe
+from .conditions import MEASURES, Condition, describe, show_change
 from .style import PANEL_HEIGHT, Look, colour, column_figure, draw_curve, look, name_axis, wrap
 
 LINES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 3)))
@@ -16,10 +16,9 @@ def draw_intervals(comparison: Comparison, path: Path, legend: dict[str, Look]) 
     variants = comparison.complete
     names = [name for name in TITLES if any(name in each.estimates for each in variants)]
     heights = [0.45 + 0.09 * min(len(variants), 40)] * len(names)
-    title = f"Normalised scores on {len(comparison.scales)} environments"
-    with column_figure(
-        path, title.replace("on 1 environments", "on one environment"), heights, legend
-    ) as panels:
+    count = len(comparison.scales)
+    title = f"Normalised scores on {count} environment{'s' if count > 1 else ''}"
+    with column_figure(path, title, heights, legend) as panels:
         for axes, name in zip(panels, names, strict=True):
             for place, variant in enumerate(variants):
                 if each := variant.estimates.get(name):
@@ -58,7 +57,7 @@ def draw_comparison(comparison: Comparison, out: Path) -> dict[str, Path]:
 
 
 def place_on_axis(value: Any) -> Any:
-    return value if type(value) in (int, float) else describe({"": value})[1:]
+    return value if type(value) in (int, float) else show_change(value)
 
 
 def draw_sweep(conditions: list[Condition], swept: str, path: Path) -> None:
@@ -85,7 +84,8 @@ def draw_sweep(conditions: list[Condition], swept: str, path: Path) -> None:
                 x = x if is_numeric else [wrap(str(value), 14) for value in x]
                 y = [each.estimates()[measure] for each in points]
                 axes.plot(x, [each.centre for each in y], **looks[key])
-                low, high = [each.low for each in y], [each.high for each in y]
+                low = [each.low for each in y]
+                high = [each.high for each in y]
                 axes.fill_between(x, low, high, color=looks[key]["color"], alpha=0.1, lw=0)
             name = MEASURES.get(measure, measure.removeprefix("eval/")).lower()
             axes.set(xlabel=swept, ylabel=wrap(name, 20))
@@ -93,7 +93,8 @@ def draw_sweep(conditions: list[Condition], swept: str, path: Path) -> None:
 
 def draw_sweeps(conditions: list[Condition], out: Path) -> dict[str, Path]:
     """One for each environment and each change that took several values there."""
-    sweeps, pictures = collections.defaultdict(list), {}
+    sweeps = collections.defaultdict(list)
+    pictures = {}
     for each in conditions:
         for key in each.changes:
             sweeps[each.group.env_id, key].append(each)

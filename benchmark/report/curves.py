@@ -1,16 +1,19 @@
 """Every line that a figure shows, computed once for the figure and for curves.csv."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..tables import Rows
-from .estimates import Estimate, estimate_curve
-from .loading import Group
+from ..errors import nearest_names, require
+from .estimates import Estimate, on_one_axis, with_band
+from .grouping import Group
+from .loading import STEP, TIME, VALUE, StoredRun
+from .tables import Rows
 
-STEP, TIME = 0, 1  # columns of a run's series
-AXES = ("step", "time")
+AXES = {STEP: "step", TIME: "time"}
+POINTS = 120  # of a curve
 
 
 class Curve(NamedTuple):
@@ -21,38 +24,73 @@ class Curve(NamedTuple):
     x: np.ndarray
     y: Estimate
     runs: int
+    seeds: np.ndarray | None = None  # (points, runs), where each is drawn
 
 
-def curve_of(group: Group, key: str, along: int) -> Curve | None:
+class Panel(NamedTuple):
+    name: str
+    keys: tuple[str, ...]  # the metric that is drawn solid, and any that is drawn dashed
+    along: int = STEP
+
+
+def curve_of(group: Group, key: str, along: int, band: str) -> Curve | None:
     if (key, along) not in group.curves:
-        series = [run.series[key] for run in group.runs if len(run.series.get(key, [])) > 1]
         group.curves[key, along] = None
+        series = [run.series[key] for run in group.runs if key in run.series]
         if series:
-            x, y = estimate_curve([(points[:, along], points[:, 2]) for points in series])
+            is_a_point = all(len(points) == 1 for points in series)
+            pairs = [(points[:, along], points[:, VALUE]) for points in series]
+            x, values = on_one_axis(pairs, 1 if is_a_point else POINTS)
             group.curves[key, along] = Curve(
-                group.env_id, group.label, key, AXES[along], x, y, len(series)
+                env_id=group.env_id,
+                label=group.label,
+                metric=key,
+                axis=AXES[along],
+                x=x,
+                y=with_band(values, band),
+                runs=len(series),
+                seeds=values if band == "seeds" else None,
             )
     return group.curves[key, along]
 
 
-def panels_of(groups: list[Group]) -> list[tuple[str, tuple[str, str], int]]:
-    """For one environment: each panel's name, its training and evaluation metric, and its axis."""
-    extras = dict.fromkeys(key for group in groups for run in group.runs for key in run.info_keys)
-    returns = [("return", ("train/episode_return", "eval/return"), along) for along in (STEP, TIME)]
-    return returns + [(key, (f"train/{key}", f"eval/{key}"), STEP) for key in extras]
+def require_logged(runs: list[StoredRun], metrics: Sequence[str]) -> None:
+    logged = set().union(*(run.logged_keys for run in runs))
+    for key in metrics:
+        is_logged = {key, f"train/{key}", f"eval/{key}"} & logged
+        require(is_logged, f"No run has logged {key}. Nearest: {nearest_names(key, logged)}.")
 
 
-def curves_of(groups: list[Group]) -> list[Curve]:
+def panels_of(groups: list[Group], metrics: Sequence[str]) -> list[Panel]:
+    """For one environment. A metric's name may leave out train/ and eval/, and then means both."""
+    runs = [run for group in groups for run in group.runs]
+    present = set().union(*(run.series for run in runs))
+    panels = [Panel("return", ("train/episode_return", "eval/return"), along) for along in AXES]
+    for name in dict.fromkeys([*(key for run in runs for key in run.info_keys), *metrics]):
+        keys = (name,) if name in present else (f"train/{name}", f"eval/{name}")
+        if present.intersection(keys):
+            panels.append(Panel(name, keys))
+    return panels
+
+
+def curves_of(groups: list[Group], metrics: Sequence[str], band: str) -> list[Curve]:
     """Those in one environment's figure."""
-    wanted = [(key, along) for _, keys, along in panels_of(groups) for key in keys]
-    return [curve for group in groups for each in wanted if (curve := curve_of(group, *each))]
+    panels = panels_of(groups, metrics)
+    wanted = dict.fromkeys((key, panel.along) for panel in panels for key in panel.keys)
+    curves = (curve_of(group, key, along, band) for group in groups for key, along in wanted)
+    return [curve for curve in curves if curve]
 
 
 def curve_rows(curves: list[Curve]) -> Rows:
-    return [
-        dict(env_id=curve.env_id, algorithm=curve.label, metric=curve.metric, axis=curve.axis)
-        | dict(x=x, y=y, low=None if math.isnan(low) else low)
-        | dict(high=None if math.isnan(high) else high, runs=curve.runs)
-        for curve in curves
-        for x, y, low, high in np.column_stack([curve.x, *curve.y]).tolist()
-    ]
+    rows = []
+    for curve in curves:
+        names = {
+            "env_id": curve.env_id,
+            "algorithm": curve.label,
+            "metric": curve.metric,
+            "axis": curve.axis,
+        }
+        for x, y, low, high in np.column_stack([curve.x, *curve.y]).tolist():
+            band = {"low": None, "high": None} if math.isnan(low) else {"low": low, "high": high}
+            rows.append(names | {"x": x, "y": y, **band, "runs": curve.runs})
+    return rows

@@ -1,6 +1,7 @@
 """One figure for each environment."""
 
 import concurrent.futures
+import functools
 import itertools
 import multiprocessing
 from pathlib import Path
@@ -8,54 +9,78 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..hardware import usable_cores
-from ..suite import file_name
-from .curves import AXES, curve_of, panels_of
-from .loading import Group
+from ..driver.hardware import usable_cores
+from ..runtime.files import file_name
+from .command import Wishes
+from .curves import AXES, Panel, curve_of, panels_of
+from .estimates import estimate, statistic_name
+from .grouping import Group
 from .style import PANEL_HEIGHT, Look, colour, column_figure, draw_curve, look, name_axis, wrap
-from .summary import final_estimate
+
+FEWEST_TO_SHARE = 20  # environments, from which their figures are drawn on several cores
+BAND_NAMES = {
+    "interval": "95% interval",
+    "deviation": "standard deviation",
+    "range": "range of the seeds",
+    "seeds": "each seed",
+}
 
 
-def draw_curves(axes: Axes, groups: list[Group], keys: tuple[str, str], along: int) -> None:
-    """`keys` names the training metric, drawn solid, and the evaluation one, drawn dashed."""
-    for group, key in itertools.product(groups, keys):
-        if curve := curve_of(group, key, along):
-            draw_curve(axes, curve, group.style, "-" if key == keys[0] else "--")
-    name_axis(axes, AXES[along])
+def draw_panel(axes: Axes, groups: list[Group], panel: Panel, band: str) -> None:
+    for group, key in itertools.product(groups, panel.keys):
+        if curve := curve_of(group, key, panel.along, band):
+            draw_curve(axes, curve, group.style, "-" if key == panel.keys[0] else "--")
+    name_axis(axes, AXES[panel.along])
+    axes.set_ylabel(wrap(panel.name.replace("_", " "), 22))
 
 
 def draw_final_returns(axes: Axes, groups: list[Group]) -> None:
-    for index, group in enumerate(groups):
-        if final := final_estimate(group):
-            returns, shade = group.final_returns, colour(group.style)
-            axes.plot([index, index], [final.low, final.high], color=shade, lw=6, alpha=0.3)
-            axes.plot(np.full(len(returns), index), returns, linestyle="", **look(group.style))
-            axes.plot(index, final.centre, "_", color="black", markersize=11)
+    statistics = set()
+    for place, group in enumerate(groups):
+        returns = group.final_returns
+        if returns.size:
+            statistics.add(statistic_name(returns.size))
+            centre, low, high = estimate(returns)
+            axes.plot([place, place], [low, high], color=colour(group.style), lw=6, alpha=0.3)
+            axes.plot(np.full(returns.size, place), returns, linestyle="", **look(group.style))
+            axes.plot(place, centre, "_", color="black", markersize=11)
     axes.set(xticks=[], xlim=(-0.7, len(groups) - 0.3), ylabel="final return")
-    axes.set_xlabel("each seed, their interquartile mean and its interval")
+    centre_name = statistics.pop() if len(statistics) == 1 else "centre"
+    has_interval = any(group.final_returns.size > 1 for group in groups)
+    axes.set_xlabel(f"each seed, their {centre_name} and its interval" if has_interval else "")
 
 
-def draw_environment(groups: list[Group], out: Path) -> Path:
-    """Writes a PNG and a PDF, and returns the path of the PNG."""
-    path, panels = out / f"{file_name(groups[0].env_id)}.png", panels_of(groups)
+def make_legend(groups: list[Group], band: str) -> dict[str, Look]:
     legend: dict[str, Look] = {group.label: look(group.style) for group in groups}
-    if any(curve_of(group, "eval/return", 0) for group in groups):
-        legend["(training)"], legend["(evaluation)"] = (dict(c="grey", ls=s) for s in ("-", "--"))
+    runs = [run for group in groups for run in group.runs]
+    if any(len(run.series.get("eval/return", [])) > 1 for run in runs):
+        legend["(training)"] = {"color": "grey", "linestyle": "-"}
+        legend["(evaluation)"] = {"color": "grey", "linestyle": "--"}
+    if any(len(group.runs) > 1 for group in groups):
+        width = 0.5 if band == "seeds" else 6
+        legend[f"({BAND_NAMES[band]})"] = {"color": "grey", "alpha": 0.3, "linewidth": width}
+    return legend
+
+
+def draw_environment(groups: list[Group], out: Path, wishes: Wishes) -> Path:
+    """Writes a PNG and a PDF, and returns the path of the PNG."""
+    env_id = groups[0].env_id
+    path = out / f"{file_name(env_id)}.png"
+    panels = panels_of(groups, wishes.metrics)
     heights = [PANEL_HEIGHT] * len(panels) + [0.75 * PANEL_HEIGHT]
-    with column_figure(path, groups[0].env_id, heights, legend) as (*curves, final):
-        for axes, (name, keys, along) in zip(curves, panels, strict=True):
-            axes.set_ylabel(wrap(name.replace("_", " "), 22))
-            draw_curves(axes, groups, keys, along)
-        draw_final_returns(final, groups)
+    with column_figure(path, env_id, heights, make_legend(groups, wishes.band)) as (*upper, lowest):
+        for axes, panel in zip(upper, panels, strict=True):
+            draw_panel(axes, groups, panel, wishes.band)
+        draw_final_returns(lowest, groups)
     return path
 
 
-def draw_all(groups: list[Group], out: Path) -> dict[str, Path]:
+def draw_all(by_env: dict[str, list[Group]], out: Path, wishes: Wishes) -> dict[str, Path]:
     """The PNG of each environment. Drawing is most of a report's time, so many share the cores."""
-    by_env = {key: list(part) for key, part in itertools.groupby(groups, lambda g: g.env_id)}
-    if len(by_env) < 20 or len(usable_cores()) == 1:
-        return {env_id: draw_environment(part, out) for env_id, part in by_env.items()}
-    workers, context = min(len(usable_cores()), 8), multiprocessing.get_context("spawn")
+    draw = functools.partial(draw_environment, out=out, wishes=wishes)
+    workers = min(len(usable_cores()), 8)
+    if len(by_env) < FEWEST_TO_SHARE or workers == 1:
+        return {env_id: draw(groups) for env_id, groups in by_env.items()}
+    context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
-        paths = pool.map(draw_environment, by_env.values(), itertools.repeat(out))
-        return dict(zip(by_env, paths, strict=True))
+        return dict(zip(by_env, pool.map(draw, by_env.values()), strict=True))

@@ -1,44 +1,77 @@
-"""Find runs, count each once, and put together those that differ only in their seed."""
+"""Find runs, read each, and count it once."""
 
 import collections
 import dataclasses
 import functools
-import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..errors import require, warn
-from ..run_folder import INCIDENTAL, Settings, differences, read_json, read_metrics, record_path
+from ..run_folder import Record, Settings, differences, read_json, read_metrics, record_path
+from ..runtime.files import FORMAT
+from .traits import Traits, public_name, traits_of
 
-FORMAT = 1
+STEP, TIME, VALUE = range(3)  # the columns of a series
+NO_POINTS = np.empty((0, 3))
+ALWAYS_READ = ("episode_return", "return", "steps_per_second", "episode_length", "length", "window")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class StoredRun:
     folder: Path
+    shown_folder: str  # from the folder that was searched, with nothing private in it
     name: str
+    config: Record  # empty for a run that has not begun
+    record: Record  # the driver's, if it had one
     settings: Settings
-    status: str
-    ending: str  # how the driver saw its process end
-    result: dict[str, Any]
+    result: Record
     series: dict[str, np.ndarray]  # by metric: rows of step, time and value
-    run_id: str | None = None
-    algorithm: str | None = None
-    scripts: tuple[str, ...] = ()  # the hash of each version that trained it, in order
-    seeds_in_process: int = 1  # that shared its time
+    logged_keys: set[str]
 
     @functools.cached_property
-    def traits(self) -> dict[str, str]:
-        """All that must be equal for two runs to be pooled, as far as it is known."""
-        traits = {"algorithm": self.algorithm, "script": "+".join(self.scripts)}
-        settings = {key: value for key, value in self.settings.items() if key not in INCIDENTAL}
-        if self.settings.get("time_budget") and self.seeds_in_process > 1:  # They had less of it.
-            traits["seeds_in_process"] = str(self.seeds_in_process)
-        return {key: value for key, value in traits.items() if value} | {
-            f"--{key}": json.dumps(value, sort_keys=True) for key, value in settings.items()
-        }
+    def traits(self) -> Traits:
+        return traits_of(self.folder, self.config, self.record, self.settings)
+
+    @property
+    def algorithm(self) -> str | None:
+        return self.config.get("algorithm")
+
+    @property
+    def seeds_in_process(self) -> int:
+        return self.config.get("seeds_in_process", 1)
+
+    @property
+    def has_run_out_of_time(self) -> bool:
+        """Before its first update. The first two releases called such a run finished."""
+        is_timed = self.settings.get("time_budget") and self.settings.get("total_timesteps") != 0
+        took_no_step = self.result.get("status") == "finished" and self.result.get("env_steps") == 0
+        return bool(is_timed and took_no_step) or self.result.get("failure") == "NothingLearned"
+
+    @property
+    def status(self) -> str:
+        stated = self.result.get("status", "unfinished")
+        if self.has_run_out_of_time:
+            return "failed"
+        if stated != "finished" and self.record.get("status") in ("failed", "waiting"):
+            return self.record["status"]
+        return stated
+
+    @property
+    def ending(self) -> str:
+        if self.has_run_out_of_time:
+            return "its time budget was over before the first update"
+        return self.record.get("ending", "")
+
+    @property
+    def cut_episodes(self) -> int:
+        """Of the final evaluation. An earlier release's show only if all of them were cut."""
+        if "eval_cut_episodes" in self.result:
+            return self.result["eval_cut_episodes"]
+        lengths = self.series.get("eval/length", NO_POINTS)[-1:, VALUE]
+        were_cut = (lengths >= self.settings.get("eval_max_episode_steps", np.inf)).any()
+        return len(self.result.get("eval_returns", [])) if were_cut else 0
 
     @property
     def backends(self) -> tuple[str, str]:
@@ -48,35 +81,22 @@ class StoredRun:
 
     @property
     def is_scored_as_trained(self) -> bool:
-        return self.backends[0] == self.backends[1] and not self.settings.get("eval_env_id")
+        training, scoring = self.backends
+        is_changed = self.settings.get("eval_env_id") or self.settings.get("eval_env_kwargs")
+        return training == scoring and not is_changed
+
+    @property
+    def is_stock_task(self) -> bool:
+        """Whether thresholds and scores that others have set for its id hold for it."""
+        alterations = ("env_kwargs", "eval_env_kwargs", "env_wrappers", "eval_env_id")
+        is_finger = self.settings["env_id"].startswith("Finger") and "envpool" in self.backends
+        is_soft = self.config.get("versions", {}).get("envpool") in ("1.2.5", "1.2.6")
+        return not any(map(self.settings.get, alterations)) and not (is_finger and is_soft)
 
     @property
     def info_keys(self) -> list[str]:
-        keys = info_names(self.settings)
-        return [key for key in keys if {f"train/{key}", f"eval/{key}"} & self.series.keys()]
-
-
-Run = StoredRun  # its released name
-
-
-@dataclasses.dataclass
-class Group:
-    env_id: str
-    label: str
-    runs: list[StoredRun]
-    variant: str = ""  # its name across environments
-    style: int = 0  # the number of that variant, for its colour
-    curves: dict[tuple[str, int], Any] = dataclasses.field(default_factory=dict)  # once computed
-
-    @property
-    def finished(self) -> list[StoredRun]:
-        return [run for run in self.runs if run.status == "finished"]
-
-    @property
-    def final_returns(self) -> np.ndarray:
-        """Of the finished runs that were evaluated."""
-        returns = [run.result.get("eval_return_mean") for run in self.finished]
-        return np.array([value for value in returns if value is not None], float)
+        names = info_names(self.settings)
+        return [name for name in names if {f"train/{name}", f"eval/{name}"} & self.series.keys()]
 
 
 def info_names(settings: Settings) -> list[str]:
@@ -84,174 +104,113 @@ def info_names(settings: Settings) -> list[str]:
     return list(dict.fromkeys(["success_rate", *settings.get("log_info", []), *sums]))
 
 
-def read_series(folder: Path, settings: Settings) -> dict[str, np.ndarray]:
-    names = ["episode_return", "return", "steps_per_second", "episode_length", "window"]
-    names += info_names(settings)
-    rows, series = read_metrics(folder), {}
-    present = set().union(*rows)
-    clock = np.array([[row[key] for row in rows] for key in ("step", "time")], float).T
-    for key in (f"{side}/{name}" for side in ("train", "eval") for name in names):
-        if key in present:
-            values = np.array([row.get(key) for row in rows], float)  # A missing one becomes NaN.
-            if (is_there := np.isfinite(values)).any():
-                series[key] = np.column_stack([clock, values])[is_there]
+def read_series(rows: list[Record], keys: set[str], scored_after: int) -> dict[str, np.ndarray]:
+    """Evaluations up to the step `scored_after` were under other conditions than the last."""
+    clock = np.array([[row["step"], row["time"]] for row in rows], float).reshape(-1, 2)
+    series = {}
+    for key in keys:
+        values = np.array([row.get(key) for row in rows], float)  # A missing one becomes NaN.
+        is_there = np.isfinite(values)
+        if key.startswith("eval/") and scored_after < clock[-1, STEP]:
+            is_there &= clock[:, STEP] > scored_after
+        if is_there.any():
+            series[key] = np.column_stack([clock, values])[is_there]
     return series
 
 
-def load_run(folder: Path) -> StoredRun | None:
-    config, record = read_json(folder / "config.json"), read_json(record_path(folder))
+def load_run(folder: Path, root: Path, metrics: Sequence[str]) -> StoredRun | None:
+    config = read_json(folder / "config.json")
+    record = read_json(record_path(folder))
     settings = config.get("settings") or record.get("settings")
     if not isinstance(settings, dict) or "env_id" not in settings:
         warn(f"{folder} is left out: its config.json is not a run's.")
         return None
-    newer = f"{folder} has format {config.get('format')}, not {FORMAT}. Upgrade jitrl."
-    require(config.get("format", FORMAT) == FORMAT, newer)
-    result = read_json(folder / "result.json")
-    status = result.get("status", "unfinished")
-    if status != "finished" and record.get("status") in ("failed", "waiting"):
-        status = record["status"]
+    require(
+        config.get("format", FORMAT) == FORMAT,
+        f"{folder} has format {config.get('format')}, not {FORMAT}. Upgrade jitrl.",
+    )
     settings = settings | {"seed": record.get("seed", settings.get("seed"))}
-    name = str(settings.get("exp_name") or config.get("algorithm"))
-    ending = record.get("ending", "")
-    script = config.get("script_sha256") or record.get("script_sha256")
-    scripts = (*config.get("earlier_scripts", []), script) if script else ()
-    origin = config.get("run_id"), config.get("algorithm"), scripts
-    shared = config.get("seeds_in_process", 1)
-    series = read_series(folder, settings)
-    return StoredRun(folder, name, settings, status, ending, result, series, *origin, shared)
+
+    rows = read_metrics(folder)
+    logged_keys = set().union(*rows) - {"step", "time"}
+    names = [*ALWAYS_READ, *info_names(settings), *metrics]
+    wanted = {*metrics, *(f"{side}/{name}" for side in ("train", "eval") for name in names)}
+    stored_name = str(settings.get("exp_name") or config.get("algorithm"))
+    name = public_name(stored_name, settings)
+    relative = str(folder.relative_to(root.parent if folder == root else root))
+    return StoredRun(
+        folder=folder,
+        shown_folder=relative if name == stored_name else "",  # It is named after the run.
+        name=name,
+        config=config,
+        record=record,
+        settings=settings,
+        result=read_json(folder / "result.json"),
+        series=read_series(rows, wanted & logged_keys, config.get("scored_anew_after_step", -1)),
+        logged_keys=logged_keys,
+    )
 
 
 def timeline(run: StoredRun) -> np.ndarray:
     """The step and the time of each row, which no other run repeats."""
-    return run.series.get("train/steps_per_second", np.empty((0, 3)))[:, :2]
+    return run.series.get("train/steps_per_second", NO_POINTS)[:, [STEP, TIME]]
 
 
 def is_copy(run: StoredRun, other: StoredRun) -> bool:
     """Of `other`, or of what that was earlier. Copies that have gone separate ways are two runs."""
     is_behind = np.array_equal(timeline(run), timeline(other)[: len(timeline(run))])
-    if run.run_id:
-        return run.run_id == other.run_id and (is_behind or run.traits == other.traits)
-    same_result = run.status != "finished" or run.result == other.result
-    same_script = not run.scripts or run.scripts == other.scripts
-    alike = same_result and same_script and not differences(run.settings, other.settings)
-    return is_behind and alike
+    if run_id := run.config.get("run_id"):
+        return run_id == other.config.get("run_id") and (is_behind or run.traits == other.traits)
+    has_same_result = run.status != "finished" or run.result == other.result
+    has_same_script = run.traits.get("script") in (None, other.traits.get("script"))
+    has_same_settings = not differences(run.settings, other.settings)
+    return is_behind and has_same_result and has_same_script and has_same_settings
 
 
-def without_copies(runs: list[StoredRun]) -> list[StoredRun]:
-    """Of a run that is found twice, the folder that has come furthest counts."""
+def is_repeat(run: StoredRun, other: StoredRun) -> bool:
+    """The same seed of the same experiment says nothing new, unless it began from another run."""
+    has_same_start = run.settings.get("init_from") == other.settings.get("init_from")
+    return has_same_start and run.traits == other.traits
+
+
+def each_once(runs: list[StoredRun]) -> list[StoredRun]:
+    """Of a run that is found twice, or a seed that was run twice, the furthest counts."""
 
     def advance(run: StoredRun) -> tuple[int, bool, bool]:
-        return len(timeline(run)), run.status == "finished", bool(run.run_id)
+        return len(timeline(run)), run.status == "finished", "run_id" in run.config
 
     kept: dict[tuple[str, ...], list[StoredRun]] = collections.defaultdict(list)
     copies = set()
+    repeats = set()
     for run in sorted(runs, key=advance, reverse=True):
         namesakes = kept[run.settings["env_id"], run.name, str(run.settings["seed"])]
+        earlier = next((other for other in namesakes if is_repeat(run, other)), None)
         if any(is_copy(run, other) for other in namesakes):
             copies.add(run.folder)
+        elif earlier and run.status == "finished" != earlier.status:
+            repeats.add(earlier.folder)
+            namesakes[namesakes.index(earlier)] = run
+        elif earlier:
+            repeats.add(run.folder)
         else:
             namesakes.append(run)
     if copies:
         warn(f"Copies of other runs are left out: {len(copies)}, such as {min(copies)}.")
-    return [run for run in runs if run.folder not in copies]
+    if repeats:
+        warn(f"A seed that was run twice counts once. Left out: {len(repeats)}, as {min(repeats)}.")
+    return [run for run in runs if run.folder not in copies and run.folder not in repeats]
 
 
-def find_runs(roots: list[Path]) -> list[StoredRun]:
-    folders: dict[Path, Path] = {}
+def find_runs(roots: list[Path], metrics: Sequence[str] = ()) -> list[StoredRun]:
+    """`metrics` are read besides those that every report shows."""
+    found: dict[Path, tuple[Path, Path]] = {}
     for root in roots:
         require(root.is_dir(), f"{root} is not a folder.")
-        found = [path.parent for path in root.rglob("config.json")]
+        folders = [path.parent for path in root.rglob("config.json")]
         for record in root.rglob("*.job.json"):
-            found.append(record.with_name(record.name.removesuffix(".job.json")))
-        folders |= {folder.resolve(): folder for folder in found}
-    runs = [run for folder in sorted(folders.values()) if (run := load_run(folder))]
+            folders.append(record.with_name(record.name.removesuffix(".job.json")))
+        found |= {folder.resolve(): (folder, root) for folder in folders}
+    loaded = (load_run(folder, root, metrics) for folder, root in sorted(found.values()))
+    runs = [run for run in loaded if run]
     require(runs, f"There is no run in {', '.join(map(str, roots))}.")
-    return without_copies(runs)
-
-
-def label_with_source(run: StoredRun) -> str:
-    """A result from a JAX simulator is never shown as if it came from the original."""
-    training, evaluation = run.backends
-    if other := run.settings.get("eval_env_id"):
-        return f"{run.name} (scored on {other})"
-    if training != evaluation:
-        return f"{run.name} (trained on {training}, scored on {evaluation})"
-    return f"{run.name} (JAX simulator)" if training == "jax" else run.name
-
-
-def describe(run: StoredRun, trait: str) -> str:
-    if trait == "script":
-        return "script=" + ("+".join(version[:8] for version in run.scripts) or "unknown")
-    if trait == "seeds_in_process":
-        return f"seeds_in_process={run.seeds_in_process}"
-    if trait == "algorithm":
-        return f"algorithm={run.algorithm}"
-    return f"{trait[2:]}={run.settings.get(trait[2:])}"
-
-
-def first_alike(run: StoredRun, runs: list[StoredRun]) -> StoredRun:
-    """A run that has not started goes with the first that agrees with all that is known of it."""
-    if run.algorithm or run.status == "finished":
-        return run
-    started = (other for other in runs if other.algorithm)
-    return next((other for other in started if run.traits.items() <= other.traits.items()), run)
-
-
-def traits_that_differ(runs: list[StoredRun]) -> list[str]:
-    """As few as tell these apart: another algorithm implies another script, and other flags."""
-    names = list(dict.fromkeys(name for run in runs for name in run.traits))
-    shared = [name for name in names if len({r.traits[name] for r in runs if name in r.traits}) > 1]
-    brief = [name for name in shared if name != "script" or "algorithm" not in shared]
-    every = [name for name in names if len({run.traits.get(name) for run in runs}) > 1]
-    for varying in (brief, shared):
-        if len({tuple(map(run.traits.get, varying)) for run in runs}) == len(runs):
-            return varying
-    return every
-
-
-def split_by_settings(env_id: str, label: str, runs: list[StoredRun]) -> list[Group]:
-    """Runs of one name get a group for each algorithm, script and settings, named to say so."""
-    members, examples = collections.defaultdict(list), {}
-    for run in runs:
-        example = first_alike(run, runs)
-        key = frozenset(example.traits.items())
-        examples[key] = example
-        members[key].append(run)
-    varying = traits_that_differ(list(examples.values()))
-    groups = [
-        Group(env_id, " ".join([label, *(describe(run, trait) for trait in varying)]), members[key])
-        for key, run in examples.items()
-    ]
-    for group in groups:
-        if len({str(run.settings["seed"]) for run in group.runs}) < len(group.runs):
-            warn(f"{group.label} on {env_id} has a seed twice, so its runs are not independent.")
-    return sorted(groups, key=lambda group: group.label)
-
-
-def name_variants(groups: list[Group]) -> None:
-    """Across environments, a variant is one name, algorithm and script, with whatever presets."""
-
-    def identity(group: Group) -> tuple[str, str, str]:
-        first = group.runs[0]
-        return group.label, describe(first, "algorithm"), describe(first, "script")
-
-    identities = sorted({identity(group) for group in groups if group.runs[0].algorithm})
-    started = {label for label, _, _ in identities}
-    identities += sorted({identity(group) for group in groups if group.label not in started})
-    styles = {each: style for style, each in enumerate(identities)}
-    namesakes = collections.defaultdict(list)
-    for each in identities:
-        namesakes[each[0]].append(each)
-    for group in groups:
-        own = identity(group) if identity(group) in styles else namesakes[group.label][0]
-        group.style = styles[own]
-        group.variant = " ".join(own) if len(namesakes[group.label]) > 1 else group.label
-
-
-def group_runs(runs: list[StoredRun]) -> list[Group]:
-    named = collections.defaultdict(list)
-    for run in runs:
-        named[run.settings["env_id"], label_with_source(run)].append(run)
-    groups = [group for key in sorted(named) for group in split_by_settings(*key, named[key])]
-    name_variants(groups)
-    return groups
+    return each_once(runs)

@@ -4,8 +4,8 @@ import base64
 import html
 from pathlib import Path
 
-from ..tables import Rows, to_html
 from .aggregate import Comparison
+from .tables import Rows, to_html
 
 HEAD = """<!doctype html>
 <html lang="en">
@@ -24,19 +24,19 @@ p { max-width: 50rem; color: #555 }
 <h1>jitrl report</h1>
 """
 
-METHOD = """<p><b>Final return</b> is the interquartile mean, over finished seeds, of each final
-policy's mean evaluation return, with a 95% t interval. That holds for returns that vary smoothly,
-skewed ones too. It is marked approximate below 10 seeds, where no method can allow for an outcome
-that has not come up, such as one seed in five failing. One seed gets no interval. <b>Time to
-target</b> is the median time from launch until an evaluation, or the mean of 100 training episodes,
-first reached the target. Curves use the same mean and interval, from where all seeds have begun to
-where half have ended. A seed that has ended keeps its last value.</p>
+METHOD = """<p><b>Final return</b> is each final policy's mean evaluation return, taken over the
+finished seeds: their mean up to 5 seeds, and their interquartile mean from 6, with a 95% t
+interval. It is marked approximate below 10 seeds, where no method can allow for an outcome that
+has not come up, such as one seed in five failing. One seed gets no interval. <b>Time to target</b>
+is the median time from launch until an evaluation, or the mean of 100 training episodes, first
+reached the target. Curves have the same centre, from where all seeds have begun to where half have
+ended. A seed that has ended keeps its last value. A hollow mark is a run's only evaluation.</p>
 """
 
 ACROSS = """<p>After Agarwal et al., 2021, with every environment weighing the same. Intervals come
-from a stratified bootstrap, widened for the number of seeds. Those of the median and of the
-probability of improvement{over} are the roughest, and cover less than 95% with few seeds. A variant
-is compared only if it has a result on every environment. Returns are normalised as follows.</p>
+from a stratified bootstrap, widened for the number of seeds; that of the median is the roughest.
+The probability of improvement{over} has Newcombe's interval. A variant is compared only if it has a
+result on every environment. Returns are normalised as follows.</p>
 """
 
 CONDITIONS = """<p>Means over seeds, with 95% t intervals, from <code>jitrl evaluate</code>. Every
@@ -72,10 +72,10 @@ def make_page(
     table: Rows,
     pictures: dict[str, Path],
     unfinished: Rows,
-    published: Rows | None = None,
-    sections: list[str] | None = None,
+    published: Rows,
+    sections: list[str],
 ) -> str:
-    parts = [HEAD, to_html(table), METHOD, *(sections or [])]
+    parts = [HEAD, to_html(table), METHOD, *sections]
     if unfinished:
         keys = ("env_id", "algorithm", "seed", "status", "ending", "folder")
         rows = [{key: row[key] for key in keys} for row in unfinished]

@@ -7,8 +7,8 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..tables import Rows
-from .loading import Group
+from .grouping import Group
+from .tables import Rows
 
 
 class PublishedScore(NamedTuple):
@@ -30,11 +30,11 @@ def scores_for(env_id: str) -> list[PublishedScore]:
     task = re.sub(r"-v\d+$", "", env_id)
     return [
         PublishedScore(
-            each["method"],
-            each["returns"][task],
-            each["steps"],
-            each["task_version"],
-            each["source"],
+            method=each["method"],
+            score=each["returns"][task],
+            steps=each["steps"],
+            task_version=each["task_version"],
+            source=each["source"],
         )
         for each in read_studies()
         if task in each["returns"]
@@ -44,9 +44,8 @@ def scores_for(env_id: str) -> list[PublishedScore]:
 def comparable_scores(group: Group) -> list[PublishedScore]:
     """None for runs that were scored on an altered task, or on a JAX simulator."""
     run = group.runs[0]
-    alterations = ("env_kwargs", "eval_env_kwargs", "env_wrappers", "eval_env_id")
-    is_altered = run.backends[1] == "jax" or any(map(run.settings.get, alterations))
-    return [] if is_altered else scores_for(group.env_id)
+    _, scored_on = run.backends
+    return scores_for(group.env_id) if run.is_stock_task and scored_on != "jax" else []
 
 
 def simulator_steps(group: Group) -> int | None:
@@ -59,7 +58,11 @@ def simulator_steps(group: Group) -> int | None:
 
 
 def in_brief(group: Group) -> str:
-    return ", ".join(f"{each.method} {each.score:g}" for each in comparable_scores(group))
+    """Where sources give two scores for one method, the higher."""
+    best: dict[str, float] = {}
+    for each in comparable_scores(group):
+        best[each.method] = max(each.score, best.get(each.method, each.score))
+    return ", ".join(f"{method} {score:g}" for method, score in best.items())
 
 
 def published_rows(groups: list[Group], summaries: Rows) -> Rows:

@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import nearest, require, warn
-from ..suites.reading import read_toml
-from .loading import Group
+from ..driver.reading import read_toml
+from ..errors import nearest_names, require, warn
+from .grouping import Group
 from .published import comparable_scores
 
-OWN, PUBLISHED, SEEN = (
-    "your reference values",
-    "0 and the best published score",
-    "the least and greatest final return seen",
-)
+OWN = "your reference values"
+PUBLISHED = "0 and the best published score"
+SEEN = "the least and greatest final return seen"
 
 
 class Scale(NamedTuple):
@@ -38,7 +36,7 @@ def read_references(path: Path, env_ids: list[str]) -> dict[str, Scale]:
         require(is_sound and -math.inf < pair[0] < pair[1] < math.inf, example)
         scales[env_id] = Scale(pair[0], pair[1], OWN)
     if not scales.keys() & env_ids:
-        known = nearest(next(iter(scales), ""), env_ids)
+        known = nearest_names(next(iter(scales), ""), env_ids)
         warn(f"{path} names none of these environments, so it is not used. Nearest: {known}.")
     return scales
 

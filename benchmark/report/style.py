@@ -34,7 +34,10 @@ STYLE = {
     "lines.solid_capstyle": "butt",  # An interval ends where it does.
     "legend.handlelength": 3.5,
 }
-WIDTH, PANEL_HEIGHT, LEGEND_LINE = 3.4, 1.7, 0.14  # inches
+# In inches:
+WIDTH = 3.4
+PANEL_HEIGHT = 1.7
+LEGEND_LINE = 0.14
 # Petroff's ten for colour-blind readers (arXiv 2107.02270), and two of Okabe and Ito's.
 COLOURS = ["#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"]
 COLOURS += ["#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd", "#000000", "#cc79a7"]
@@ -45,6 +48,7 @@ AXIS_NAMES = {
     "score": "normalised score",
 }
 MOST_IN_LEGEND = 40
+WIDEST_BAND = 1.5  # times the height of all that is drawn before it
 
 Look = dict[str, Any]
 
@@ -58,12 +62,20 @@ def look(index: int) -> Look:
 
 
 def draw_curve(axes: Axes, curve: Curve, style: int, line: str = "-") -> None:
-    every = (len(curve.x) * (style % 5) // 25, max(len(curve.x) // 5, 1))
-    axes.plot(curve.x, curve.y.centre, linestyle=line, markevery=every, **look(style))
-    # A few seeds' interval can be far wider than the curves, and does not set the scale.
+    shade = colour(style)
+    if len(curve.x) == 1:  # such as a run's only evaluation
+        axes.plot(curve.x, curve.y.centre, fillstyle="none", markersize=6, **look(style))
+        return
+    if curve.seeds is not None:
+        axes.plot(curve.x, curve.seeds, linestyle=line, color=shade, linewidth=0.5, alpha=0.4)
+    first_mark = len(curve.x) * (style % 5) // 25  # so that the variants' marks do not coincide
+    marks = (first_mark, max(len(curve.x) // 5, 1))
+    axes.plot(curve.x, curve.y.centre, linestyle=line, markevery=marks, **look(style))
+    # A few seeds' interval can be far wider than the curves, and then does not set the scale.
     shown = axes.dataLim.frozen()
-    axes.fill_between(curve.x, curve.y.low, curve.y.high, color=colour(style), alpha=0.13, lw=0)
-    axes.dataLim.set(shown)
+    axes.fill_between(curve.x, curve.y.low, curve.y.high, color=shade, alpha=0.15, linewidth=0)
+    if axes.dataLim.height > WIDEST_BAND * shown.height:
+        axes.dataLim.set(shown)
 
 
 def name_axis(axes: Axes, axis: str) -> None:
@@ -87,7 +99,7 @@ def column_figure(
     """Panels one above the other, with the legend below. It is saved as PNG and as PDF."""
     labels = [f" {wrap(label, 48)}" for label in legend][:MOST_IN_LEGEND]
     lines = [Line2D([], [], **each) for each in legend.values()][:MOST_IN_LEGEND]
-    columns = 2 if max(map(len, labels), default=0) <= 18 else 1
+    columns = 2 if max(map(len, labels), default=0) <= 20 else 1
     legend_lines = (sum(label.count("\n") + 1 for label in labels) + columns - 1) // columns
     height = sum(heights) + LEGEND_LINE * legend_lines + 0.35
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]

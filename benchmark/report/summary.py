@@ -1,4 +1,4 @@
-"""The numbers in the report's tables."""
+"""The numbers in the report's first table."""
 
 import collections
 import math
@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..tables import Rows
-from .estimates import Estimate, caveat, estimate
-from .loading import Group, StoredRun
+from ..run_folder import Record
+from .estimates import caveat, estimate, statistic_name
+from .grouping import Group
+from .loading import NO_POINTS, STEP, TIME, VALUE, StoredRun
+from .tables import Rows
 
 WINDOW = 100  # the episodes in a training return
 KNOWN_TARGETS: dict[str, float] = {
@@ -25,34 +27,34 @@ KNOWN_TARGETS: dict[str, float] = {
 }
 
 
+def target_for(group: Group, targets: dict[str, float]) -> float | None:
+    """The user's, or else the task's usual one if the task is the usual one."""
+    known = KNOWN_TARGETS.get(group.env_id) if group.runs[0].is_stock_task else None
+    return targets.get(group.env_id, targets.get("", known))
+
+
 def has_full_window(run: StoredRun, steps: np.ndarray) -> np.ndarray:
     """Whether the training return at each of these steps is a mean of WINDOW episodes."""
     if (window := run.series.get("train/window")) is not None:
-        return np.interp(steps, window[:, 0], window[:, 2]) >= WINDOW
+        return np.interp(steps, window[:, STEP], window[:, VALUE]) >= WINDOW
     # Older runs do not say. This many steps hold a window even of their longest episodes.
-    lengths = run.series.get("train/episode_length")
+    longest = run.series.get("train/episode_length", NO_POINTS)[:, VALUE].max(initial=0)
     episodes = WINDOW + run.settings.get("num_envs", 0)
-    return (steps > steps[0]) & (
-        steps >= (0 if lengths is None else episodes * lengths[:, 2].max())
-    )
+    return (steps > steps[0]) & (steps >= episodes * longest)
 
 
 def seconds_to_target(run: StoredRun, target: float) -> float:
     """When an evaluation, or the mean of a full window of training episodes, first reached it."""
-    points = run.series.get("eval/return", np.empty((0, 3)))
+    points = run.series.get("eval/return", NO_POINTS)
     training = run.series.get("train/episode_return")
     if training is not None and run.is_scored_as_trained:
-        points = np.concatenate([points, training[has_full_window(run, training[:, 0])]])
-    return float(points[points[:, 2] >= target, 1].min(initial=math.inf))
+        points = np.concatenate([points, training[has_full_window(run, training[:, STEP])]])
+    return float(points[points[:, VALUE] >= target, TIME].min(initial=math.inf))
 
 
 def steps_per_second(run: StoredRun) -> float | None:
     rates = run.series.get("train/steps_per_second")
-    return None if rates is None else float(np.median(rates[:, 2]))
-
-
-def final_estimate(group: Group) -> Estimate | None:
-    return estimate(group.final_returns) if group.final_returns.size else None
+    return None if rates is None else float(np.median(rates[:, VALUE]))
 
 
 def finite(value: Any) -> float | None:
@@ -61,86 +63,132 @@ def finite(value: Any) -> float | None:
 
 def last_info_values(run: StoredRun) -> dict[str, float]:
     keys = [f"{side}/{key}" for key in run.info_keys for side in ("train", "eval")]
-    return {key: float(run.series[key][-1, 2]) for key in keys if key in run.series}
+    return {key: float(run.series[key][-1, VALUE]) for key in keys if key in run.series}
 
 
-def summarise(group: Group, target: float | None) -> dict[str, Any]:
-    final = final_estimate(group) or (math.nan,) * 3
-    rates = [rate for run in group.runs if (rate := steps_per_second(run)) is not None]
-    times = [] if target is None else [seconds_to_target(run, target) for run in group.finished]
-    info = collections.defaultdict(list)
-    for run in group.finished:
+def mean_info_values(runs: list[StoredRun]) -> dict[str, float]:
+    """A seed that never reported a success has a rate of 0, and not none."""
+    by_key = collections.defaultdict(list)
+    for run in runs:
         for key, value in last_info_values(run).items():
-            info[key].append(value)
+            by_key[key].append(value)
     return {
+        key: sum(values) / (len(runs) if key.endswith("/success_rate") else len(values))
+        for key, values in by_key.items()
+    }
+
+
+def summarise(group: Group, target: float | None) -> Record:
+    returns = group.final_returns
+    centre, low, high = map(finite, estimate(returns)) if returns.size else (None, None, None)
+    rates = [rate for rate in map(steps_per_second, group.runs) if rate is not None]
+    times = [] if target is None else [seconds_to_target(run, target) for run in group.finished]
+    summary = {
         "env_id": group.env_id,
         "algorithm": group.label,
         "seeds": len(group.runs),
         "finished": len(group.finished),
         "failed": sum(run.status == "failed" for run in group.runs),
-        "final_return_iqm": finite(final[0]),
-        "final_return_low": finite(final[1]),
-        "final_return_high": finite(final[2]),
+        "final_return_iqm": centre,
+        "final_return_low": low,
+        "final_return_high": high,
         "target_return": target,
         "reached_target": sum(map(math.isfinite, times)) if times else None,
         "seconds_to_target": finite(np.median(times)) if times else None,
         "steps_per_second": float(np.median(rates)) if rates else None,
-        "caveat": caveat(group.final_returns.size, finite(final[1]), finite(final[2])),
+        "caveat": caveat(returns.size, low, high),
         "seeds_in_process": max(run.seeds_in_process for run in group.runs),
-    } | {key: float(np.mean(values)) for key, values in info.items()}
+        "statistic": statistic_name(returns.size) if returns.size else None,
+        "cut_episodes": sum(run.cut_episodes for run in group.finished),
+        "non_finite_endings": sum(run.result.get("non_finite_endings", 0) for run in group.runs),
+    }
+    return summary | mean_info_values(group.finished)
 
 
-def show_return(*estimate: float | None, least_decimals: int = 1) -> str:
-    """A centre with its interval, and with two digits however small the returns' unit is."""
-    centre, low, high = estimate
+def remarks_on_score(group: Group, summary: Record) -> list[str]:
+    """Whatever makes a final return less than it looks."""
+    remarks = []
+    if cut := summary["cut_episodes"]:
+        episodes = sum(len(run.result.get("eval_returns", [])) for run in group.finished)
+        remarks.append(f"{cut} of {episodes} evaluation episodes cut short")
+    if endings := summary["non_finite_endings"]:
+        remarks.append(f"{endings:,} training episodes ended on a value that was not finite")
+    if group.runs[0].settings.get("eval_sample"):
+        remarks.append("sampled actions")
+    if any(run.has_run_out_of_time for run in group.runs):
+        remarks.append("the time budget was over before the first update")
+    return remarks
+
+
+def remarks_on_seeds(summary: Record) -> list[str]:
+    remarks = [f"{summary['failed']} failed"] if summary["failed"] else []
+    if summary["seeds_in_process"] > 1:
+        remarks.append(f"{summary['seeds_in_process']} sharing their time")
+    return remarks
+
+
+def decimals_for(values: list[float | None], least: int = 1) -> int:
+    """Enough for two digits of the largest, however small the unit is."""
+    size = max(abs(value or 0) for value in values) or 100
+    return max(least, 1 - math.floor(math.log10(size)))
+
+
+def show_return(centre: float | None, low: float | None, high: float | None, least: int = 1) -> str:
     if centre is None:
         return ""
-    size = max(abs(value or 0) for value in estimate) or 100
-    decimals = max(least_decimals, 1 - math.floor(math.log10(size)))
+    decimals = decimals_for([centre, low, high], least)
     interval = "" if low is None else f" ({low:.{decimals}f} to {high:.{decimals}f})"
     return f"{centre:.{decimals}f}{interval}"
 
 
-def readable_row(summary: dict[str, Any]) -> dict[str, str]:
-    def show(layout: str, key: str) -> str:
-        return "" if summary[key] is None else layout.format_map(summary)
+def final_return_of(summary: Record) -> tuple[float | None, float | None, float | None]:
+    return summary["final_return_iqm"], summary["final_return_low"], summary["final_return_high"]
 
-    failed = f", {summary['failed']} failed" if summary["failed"] else ""
-    together = summary.get("seeds_in_process", 1)
-    shared = f", {together} sharing their time" if together > 1 else ""
-    final = show_return(*(summary[f"final_return_{key}"] for key in ("iqm", "low", "high")))
-    final += f", {summary['caveat']}" if summary.get("caveat") else ""
-    seconds = show("{seconds_to_target:.0f} s; ", "seconds_to_target")
-    reached = show("{reached_target} of {finished} reached {target_return:g}", "reached_target")
-    return {
+
+def show_time_to_target(summary: Record) -> str:
+    if summary["reached_target"] is None:
+        return ""
+    reached = "{reached_target} of {finished} reached {target_return:g}".format_map(summary)
+    seconds = summary["seconds_to_target"]
+    return reached if seconds is None else f"{seconds:.0f} s; {reached}"
+
+
+def readable_row(group: Group, summary: Record) -> dict[str, str]:
+    seeds = [f"{summary['finished']} of {summary['seeds']}", *remarks_on_seeds(summary)]
+    score = show_return(*final_return_of(summary))
+    if summary["finished"] and not score:
+        score = "not evaluated"
+    final = filter(None, [score, summary["caveat"], *remarks_on_score(group, summary)])
+    rate = summary["steps_per_second"]
+    row = {
         "Environment": summary["env_id"],
         "Algorithm": summary["algorithm"],
-        "Seeds": f"{summary['finished']} of {summary['seeds']}{failed}{shared}",
-        "Final return": final or ("not evaluated" if summary["finished"] else ""),
-        "Time to target": seconds + reached,
-        "Steps/s": show("{steps_per_second:,.0f}", "steps_per_second"),
-    } | {key: f"{value:.2f}" for key, value in summary.items() if "/" in key}
+        "Seeds": ", ".join(seeds),
+        "Final return": ", ".join(final),
+        "Over seeds": summary["statistic"] if group.final_returns.size > 1 else "",
+        "Time to target": show_time_to_target(summary),
+        "Steps/s": "" if rate is None else f"{rate:,.0f}",
+    }
+    info = {key: value for key, value in summary.items() if "/" in key}
+    return row | {key: show_return(value, None, None, least=2) for key, value in info.items()}
 
 
-def readable_rows(summaries: Rows) -> Rows:
-    return [readable_row(summary) for summary in summaries]
+def run_row(group: Group, run: StoredRun) -> Record:
+    row = {
+        "env_id": group.env_id,
+        "algorithm": group.label,
+        "seed": run.settings["seed"],
+        "status": run.status,
+        "ending": run.ending,
+        "final_return": run.result.get("eval_return_mean") if run.status == "finished" else None,
+        "env_steps": run.result.get("env_steps"),
+        "wall_seconds": run.result.get("wall_seconds"),
+        "steps_per_second": steps_per_second(run),
+        "folder": run.shown_folder,
+        "cut_episodes": run.cut_episodes,
+    }
+    return row | last_info_values(run)
 
 
 def run_rows(groups: list[Group]) -> Rows:
-    return [
-        {
-            "env_id": group.env_id,
-            "algorithm": group.label,
-            "seed": run.settings["seed"],
-            "status": run.status,
-            "ending": run.ending,
-            "final_return": run.result.get("eval_return_mean"),
-            "env_steps": run.result.get("env_steps"),
-            "wall_seconds": run.result.get("wall_seconds"),
-            "steps_per_second": steps_per_second(run),
-            "folder": str(run.folder),
-        }
-        | last_info_values(run)
-        for group in groups
-        for run in group.runs
-    ]
+    return [run_row(group, run) for group in groups for run in group.runs]

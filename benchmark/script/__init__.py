@@ -1,1 +1,1 @@
-"""An algorithm file as the driver and the tools see it: its versions, its flags and its module."""
+"""An algorithm file from outside: its sections, its bundling, its flags and its module."""

@@ -1,92 +1,136 @@
-"""The helper process of check_flags.py: it puts each command to its script, and prints the replies.
+"""The helper process of check_flags.py: it puts each question to its script, and prints a reply.
 
 python -m jitrl.script.answering QUESTIONS_AS_JSON_FILE
 """
 
+import collections.abc
 import contextlib
 import dataclasses
 import functools
 import io
 import json
 import os
-import runpy
 import sys
 import threading
 import traceback
+import typing
 from pathlib import Path
-from typing import Any
+from types import ModuleType, NoneType
+from typing import Any, NamedTuple
 
-from .module import home_of, import_script
+from ..runtime.files import Record
+from ..runtime.parsing import alternatives_of
+from .module import RUNTIME_VERSION, home_of, import_script
 
-FEW = 4  # commands for one script, which are each run in full
 TASK = ("env_id", "env_backend", "env_kwargs", "env_wrappers", "actor_keys")
 EVALUATION = ("eval_env_id", "eval_env_backend", "eval_env_kwargs")
-
-Reply = tuple[bool, str, str]  # whether it failed, and what it printed to each stream
-
-
-def ask(command: list[str]) -> Reply:
-    """Run a script as Python would."""
-    output, errors, failed = io.StringIO(), io.StringIO(), False
-    sys.argv = [*command, "--print-config"]
-    sys.path.insert(0, home := str(home_of(Path(command[0]))))
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
-        try:
-            runpy.run_path(command[0], run_name="__main__")
-        except SystemExit as ending:
-            failed = bool(ending.code)
-            if isinstance(ending.code, str):
-                errors.write(ending.code)
-        except Exception:
-            failed = True
-            traceback.print_exc(limit=-1)
-    sys.path.remove(home)
-    return failed, output.getvalue(), errors.getvalue()
+LIST_TYPES = (tuple, list, collections.abc.Sequence)
 
 
-class Respondent:
-    """One script. Where it has our runtime, it is also used as a module."""
-
-    def __init__(self, script: Path) -> None:
-        self.script, self.asked = script, 0
-        self.has_runtime = b"\ndef resolve_flags(" in script.read_bytes()
-        self.refusals: dict[str, str] = {}  # by task
-
-    @functools.cached_property
-    def quick(self) -> Any:
-        from .quick_flags import QuickFlags
-
-        return QuickFlags(import_script(self.script))
-
-    def answer(self, arguments: list[str]) -> Reply:
-        self.asked += 1
-        if self.asked > FEW and self.has_runtime and self.quick.is_offered:
-            with contextlib.suppress(Exception, SystemExit):  # The script words a refusal itself.
-                return False, json.dumps(vars(self.quick.resolve(arguments))), ""
-        return ask([str(self.script), *arguments])
-
-    def try_task(self, arguments: list[str], settings: dict[str, Any]) -> str:
-        """Open the environments and shape an agent for them. Returns the refusal, if any."""
-        import jax
-
-        task = json.dumps([settings.get(name) for name in TASK + EVALUATION])
-        if task not in self.refusals:
-            module, self.refusals[task] = self.quick.module, ""
-            flags = dataclasses.replace(
-                module.resolve_flags(arguments), num_envs=1, eval_num_envs=1
-            )
-            try:
-                with contextlib.closing(module.Environment(flags, 0)) as env:
-                    jax.eval_shape(lambda: module.init_agent(flags, env, jax.random.PRNGKey(0)))
-                if flags.eval_episodes and any(map(settings.get, EVALUATION)):
-                    module.make_evaluation_env(flags).close()
-            except (module.UsageError, module.RunError) as error:
-                self.refusals[task] = f"error: {error}"
-        return self.refusals[task]
+class Reply(NamedTuple):
+    has_failed: bool
+    output: str
+    errors: str
 
 
 def last_json(output: str) -> Any:
     return json.loads(output[output.rfind("\n{") + 1 :])
+
+
+def run_as_main(script: Path, arguments: list[str]) -> tuple[ModuleType, Reply]:
+    """Run a script as Python would, and keep what it has defined."""
+    module = ModuleType("__main__")
+    module.__file__ = str(script)
+    sys.modules["__main__"] = module
+    sys.argv = [str(script), *arguments]
+    home = str(home_of(script))
+    sys.path.insert(0, home)
+    output = io.StringIO()
+    errors = io.StringIO()
+    has_failed = False
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        try:
+            exec(compile(script.read_bytes(), script, "exec"), vars(module))
+        except SystemExit as ending:
+            has_failed = bool(ending.code)
+            if isinstance(ending.code, str):
+                errors.write(ending.code)
+        except Exception:
+            has_failed = True
+            traceback.print_exc(limit=-1)
+    sys.path.remove(home)
+    return module, Reply(has_failed, output.getvalue(), errors.getvalue())
+
+
+def type_of_hint(hint: Any) -> tuple[bool, str]:
+    """Whether a flag takes several values, and the name of their type."""
+    *_, hint = (each for each in alternatives_of(hint) if each is not NoneType)
+    origin = typing.get_origin(hint) or hint
+    if origin in LIST_TYPES:
+        _, name = type_of_hint((*typing.get_args(hint), str)[0])
+        return True, name
+    return False, getattr(origin, "__name__", "str")
+
+
+def type_of_value(value: Any) -> tuple[bool, str]:
+    if isinstance(value, list):
+        return True, type(value[0]).__name__ if value else "str"
+    return False, type(value).__name__
+
+
+def describe(script: Path) -> Reply:
+    """Its flags are the fields of its `Flags`, or else whatever it prints as its settings."""
+    module, reply = run_as_main(script, ["--help"])
+    types = {}
+    if dataclasses.is_dataclass(kind := getattr(module, "Flags", None)):
+        types = {name: type_of_hint(hint) for name, hint in typing.get_type_hints(kind).items()}
+    elif not reply.has_failed:
+        _, reply = run_as_main(script, ["--print-config"])
+        with contextlib.suppress(ValueError):
+            types = {name: type_of_value(value) for name, value in last_json(reply.output).items()}
+    description = {
+        "flags": types,
+        "is_algorithm_file": hasattr(module, "ALGORITHM"),
+        "runtime_version": getattr(module, "RUNTIME_VERSION", None),
+    }
+    return Reply(has_failed=False, output=json.dumps(description), errors="")
+
+
+class Respondent:
+    """One script. Once it has stated today's runtime, it is used as a module, which is quicker."""
+
+    def __init__(self, script: Path) -> None:
+        self.script = script
+        self.module: ModuleType | None = None
+        self.tried_tasks: set[str] = set()
+
+    def try_task(self, module: ModuleType, flags: Any) -> None:
+        """Open the environments, and shape an agent for them."""
+        import jax
+
+        task = json.dumps([getattr(flags, name) for name in TASK + EVALUATION])
+        if task in self.tried_tasks:
+            return
+        flags = dataclasses.replace(flags, num_envs=1, eval_num_envs=1)
+        with contextlib.closing(module.Environment(flags, 0)) as env:
+            jax.eval_shape(lambda: module.init_agent(flags, env, jax.random.PRNGKey(0)))
+        if flags.eval_episodes and any(getattr(flags, name) for name in EVALUATION):
+            module.make_evaluation_env(flags).close()
+        self.tried_tasks.add(task)
+
+    def answer(self, arguments: list[str], tries_task: bool) -> Reply:
+        if not self.module:
+            as_main, reply = run_as_main(self.script, [*arguments, "--print-config"])
+            if getattr(as_main, "RUNTIME_VERSION", None) != RUNTIME_VERSION:
+                return reply
+            self.module = import_script(self.script)
+        try:
+            flags = self.module.resolve_flags(arguments)
+            if tries_task:
+                self.try_task(self.module, flags)
+        except (self.module.UsageError, self.module.RunError) as error:
+            return Reply(has_failed=True, output="", errors=f"error: {error}")
+        return Reply(has_failed=False, output=json.dumps(vars(flags)), errors="")
 
 
 def leave_with_the_driver() -> None:
@@ -94,19 +138,19 @@ def leave_with_the_driver() -> None:
     os._exit(1)
 
 
-def main(questions: Path) -> None:
+def main(questions: list[Record]) -> None:
     threading.Thread(target=leave_with_the_driver, daemon=True).start()
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Nothing that a script or a simulator prints can come between the replies.
-    commands, tries_tasks = json.loads(questions.read_text())
     respondent_for = functools.cache(Respondent)
-    for script, *arguments in commands:
-        respondent = respondent_for(Path(script))
-        failed, output, errors = respondent.answer(arguments)
-        if tries_tasks and respondent.has_runtime and not failed:
-            failed = bool(errors := respondent.try_task(arguments, last_json(output)))
-        print(json.dumps([failed, output, errors]), file=replies, flush=True)
+    for question in questions:
+        script = Path(question["script"])
+        if "arguments" in question:
+            reply = respondent_for(script).answer(question["arguments"], question["tries_task"])
+        else:
+            reply = describe(script)
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(json.loads(Path(sys.argv[1]).read_text()))

@@ -1,19 +1,53 @@
-"""Load an algorithm file by its path. This starts JAX, so the driver's own process never does."""
+"""Find an algorithm file, and load it. Loading starts JAX, so the driver's process never does."""
 
+import contextlib
 import functools
+import os
+import shlex
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+from ..errors import RunError, UsageError, require
+
+PathLike = str | os.PathLike[str]
+
+PACKAGE = Path(__file__).parent.parent
+PEERS = ("sb3_ppo", "sb3_sac", "sbx_ppo", "sbx_sac", "rejax_ppo", "brax_ppo")
+RUNTIME_VERSION = 2  # the one that our tools work with, as a file states it
 KEPT = ".scripts"  # in a grid, the folder of the copies that its runs are started from
 ORIGIN = "origin.txt"  # beside such a copy, the path of the file that was copied
+NAME_IT = "Name its file with --script, or script= in Python: the run's script.py, if you trust it."
+
+
+@functools.cache
+def shipped_scripts() -> dict[str, Path]:
+    installed = PACKAGE / "algos"
+    algos = installed if installed.is_dir() else PACKAGE.parent / "algos"
+    peers = [PACKAGE / "peers" / f"{peer}.py" for peer in PEERS]
+    return {path.stem: path.resolve() for path in [*algos.glob("[a-z]*.py"), *peers]}
+
+
+def find_script(name: str, folder: Path) -> Path:
+    """One of ours by its name, or else a file. A relative path starts at `folder`."""
+    known = shipped_scripts()
+    script = known.get(name, folder / os.path.expanduser(name))
+    require(script.is_file(), f"{name} is neither a file nor one of {', '.join(sorted(known))}.")
+    return script.resolve()
+
+
+def identify(script: Path) -> str:
+    """One of ours is the same script wherever jitrl is installed."""
+    return script.stem if script in shipped_scripts().values() else str(script)
 
 
 def home_of(script: Path) -> Path:
     """The folder from which a script imports its neighbours, even if it is a grid's kept copy."""
-    if script.parent.parent.name == KEPT:
-        return Path(script.with_name(ORIGIN).read_text(encoding="utf-8")).parent
+    origin = script.with_name(ORIGIN)
+    if script.parent.parent.name == KEPT and origin.exists():
+        return Path(origin.read_text(encoding="utf-8")).parent
     return script.parent
 
 
@@ -24,14 +58,53 @@ def folder_for_workers() -> tempfile.TemporaryDirectory[str]:
 
 
 def import_script(script: Path) -> ModuleType:
+    content = script.read_bytes()
     module = ModuleType(f"jitrl_script_{len(sys.modules)}")
     module.__file__ = str(script)
     sys.modules[module.__name__] = module  # Dataclasses and flags look their module up by name.
-    sys.path += [
-        each for each in (str(home_of(script)), folder_for_workers().name) if each not in sys.path
-    ]
-    Path(folder_for_workers().name, f"{module.__name__}.py").write_bytes(
-        text := script.read_bytes()
-    )
-    exec(compile(text, script, "exec"), vars(module))
+    workers = folder_for_workers().name
+    Path(workers, f"{module.__name__}.py").write_bytes(content)
+    for folder in (str(home_of(script)), workers):
+        if folder not in sys.path:
+            sys.path.append(folder)
+    exec(compile(content, script, "exec"), vars(module))
     return module
+
+
+def require_todays_runtime(script: PathLike, version: object) -> None:
+    require(
+        version == RUNTIME_VERSION,
+        f"{script} does not have today's runtime, which this needs. If it is a copy of an "
+        f"algorithm file, run: jitrl bundle {shlex.quote(str(script))}",
+    )
+
+
+@contextlib.contextmanager
+def as_our_errors(module: ModuleType) -> Iterator[None]:
+    """Each file has exception classes of its own."""
+    try:
+        yield
+    except module.WrongFile as error:
+        raise UsageError(f"{error} {NAME_IT}") from None
+    except module.UsageError as error:
+        raise UsageError(str(error)) from None
+    except module.RunError as error:
+        raise RunError(str(error)) from None
+
+
+@functools.cache
+def load_version(script: Path, content: bytes) -> ModuleType:
+    module = None
+    with contextlib.suppress(SystemExit):  # It is a script that cannot be loaded without running.
+        module = import_script(script)
+    require_todays_runtime(script, getattr(module, "RUNTIME_VERSION", None))
+    assert module is not None
+    with as_our_errors(module):
+        module.require_own_names()
+    return module
+
+
+def load_file(name: PathLike) -> ModuleType:
+    """A file with today's runtime: ours by its name, or a path. It is loaded anew if edited."""
+    script = find_script(os.fspath(name), Path())
+    return load_version(script, script.read_bytes())

@@ -1,33 +1,24 @@
 """The flags of `jitrl tune`."""
 
 import argparse
+import functools
 from pathlib import Path
 
-from ..arguments import (
-    add_machine_flags,
-    choose_machines,
-    count,
-    duration,
-    given_flags,
-    require_extra,
-)
+from ..arguments import count, duration, require_extra
+from ..driver.command import add_machine_flags, choose_machines, flags_for_every_run
+from ..driver.grid import Options
+from ..driver.suite import make_plan
 from ..errors import require
-from ..grid import Options
-from ..suite import make_plan
+from ..script.check_flags import flag_type
 from .space import read_space
 
 MOST_TRIALS = 10_000
+FIRST_TRIAL_SEED = 1000  # Each trial has a seed of its own, so that no seed's luck is tuned for.
 
 
 def add_tune_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--algorithm",
-        "--algorithms",
-        default="ppo",
-        metavar="NAME",
-        help="ours, or a script's path",
-    )
+    add("--algorithm", "--algorithms", default="ppo", metavar="NAME", help="ours, or a path")
     add("--env-ids", "--env-id", nargs="+", required=True, metavar="ID", help="one or more")
     add("--space", type=Path, metavar="FILE", help="TOML: a range or a list for each setting")
     add(
@@ -48,21 +39,24 @@ def add_tune_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def tune(options: argparse.Namespace, other_flags: list[str]) -> int:
-    space = read_space(options.space, options.search)
+    axes = {"algorithms": [options.algorithm], "env_ids": options.env_ids, "seeds": options.seeds}
+    plan = make_plan(None, axes, flags_for_every_run(options, other_flags))
+    ask_type = functools.partial(flag_type, plan.experiments[0].script)
+    space = read_space(options.space, options.search, ask_type)
     require(options.trials or options.study_budget, "Give --trials, --study-budget or both.")
     require((options.trials or 0) <= MOST_TRIALS, f"--trials is at most {MOST_TRIALS:,}.")
-    axes = dict(algorithms=[options.algorithm], env_ids=options.env_ids, seeds=options.seeds)
-    plan = make_plan(None, axes, given_flags(options, other_flags))
     is_single = len(plan.experiments) == len(options.env_ids)
     require(is_single, "A flag has several values. To search them, write --search NAME=A,B,C.")
+    require(max(plan.seeds) < FIRST_TRIAL_SEED, "Seeds from 1000 are the trials'. Give lower.")
     for module in ("optuna", "tomli_w"):
         require_extra(module, "tune")
     from . import tuning
     from .search import Budget
 
-    require(
-        max(plan.seeds) < tuning.FIRST_TRIAL_SEED, "Seeds from 1000 are the trials'. Give lower."
+    how = Options(
+        out=options.out,
+        hang_timeout=options.hang_timeout,
+        seeds_per_process=options.seeds_per_process,
     )
     budget = Budget(options.trials, options.study_budget)
-    how = Options(options.out, False, options.hang_timeout)
     return tuning.tune(plan, space, budget, choose_machines(options), how)

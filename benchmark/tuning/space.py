@@ -5,10 +5,11 @@ import math
 from pathlib import Path
 from typing import Any
 
+from ..driver.experiment import DRIVER_FLAGS
+from ..driver.reading import read_toml
+from ..driver.spelling import AskType, as_name, tidy_value
 from ..errors import UsageError, require
-from ..suite import DRIVER_FLAGS, LIST_FLAGS
-from ..suites.reading import read_toml
-from ..suites.spelling import tidy_value
+from ..runtime.spelling import parse_switch, parse_whole
 
 FORMS = "{low = 1e-4, high = 1e-2, log = true}, {low = 1, high = 8} or a list of choices"
 BUDGETS = ("time_budget", "total_timesteps")
@@ -16,7 +17,7 @@ BUDGETS = ("time_budget", "total_timesteps")
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """Of whole numbers if both ends are written as such, and the setting is one."""
+    """Of whole numbers if its ends are such."""
 
     low: float
     high: float
@@ -26,71 +27,67 @@ class Range:
 Space = dict[str, Range | list[Any]]
 
 
-def read_dimension(name: str, value: Any) -> Range | list[Any]:
-    require(name not in DRIVER_FLAGS + BUDGETS, f"{name} cannot be searched: the study sets it.")
-    value = value["choices"] if isinstance(value, dict) and [*value] == ["choices"] else value
-    if isinstance(value, list):
-        choices = tidy_value(name, value)
-        require(
-            len(set(map(repr, choices))) == len(choices) > 1, f"{name} needs different choices."
-        )
-        is_list = name in LIST_FLAGS
-        return [[each] if is_list and not isinstance(each, list) else each for each in choices]
-    is_range = isinstance(value, dict) and {"low", "high"} <= value.keys() <= {"low", "high", "log"}
-    require(is_range, f"To search {name}, give it {FORMS}, not {value!r}.")
-    low, high = (read_number(name, value[end]) for end in ("low", "high"))
-    log = tidy_value(name, value.get("log", False))
-    require(isinstance(log, bool), f"The log of {name} is true or false, not {log!r}.")
+def read_range(name: str, table: dict[str, Any], ask_type: AskType) -> Range:
+    """It follows its setting: gamma from 0 to 1 is no choice between two whole numbers."""
+    is_whole = ask_type(name).name == "int"
+    parse = parse_whole if is_whole else float
+    try:
+        low = parse(str(table["low"]))
+        high = parse(str(table["high"]))
+        log = parse_switch(str(table.get("log", False)))
+    except ValueError as error:
+        kind = "whole numbers" if is_whole else "numbers"
+        raise UsageError(f"The range of {name} takes {kind}, and log true or false.") from error
     require(-math.inf < low < high < math.inf, f"{name} needs a low below its high: {low}, {high}.")
-    require(
-        low > 0 or not log, f"A log range must lie above 0, and that of {name} starts at {low}."
-    )
+    require(low > 0 or not log, f"A log range must lie above 0, and {name} starts at {low}.")
     return Range(low, high, log)
 
 
-def read_number(name: str, value: Any) -> float:
-    text = str(tidy_value(name, value))
-    try:
-        return int(text) if text.lstrip("-").isdigit() else float(text)
-    except ValueError as error:
-        raise UsageError(f"The range of {name} takes numbers, not {value!r}.") from error
+def read_choices(name: str, values: list[Any], ask_type: AskType) -> list[Any]:
+    choices = tidy_value(name, values, ask_type)
+    require(len(set(map(repr, choices))) == len(choices) > 1, f"{name} needs different choices.")
+    if ask_type(name).takes_list:
+        return [each if isinstance(each, list) else [each] for each in choices]
+    return choices
 
 
-def from_word(word: str) -> tuple[str, Any]:
+def read_dimension(name: str, value: Any, ask_type: AskType) -> Range | list[Any]:
+    require(name not in DRIVER_FLAGS + BUDGETS, f"{name} cannot be searched: the study sets it.")
+    if isinstance(value, dict) and list(value) == ["choices"]:
+        value = value["choices"]
+    if isinstance(value, list):
+        return read_choices(name, value, ask_type)
+    is_range = isinstance(value, dict) and {"low", "high"} <= value.keys() <= {"low", "high", "log"}
+    require(is_range, f"To search {name}, give it {FORMS}, not {value!r}.")
+    return read_range(name, value, ask_type)
+
+
+def from_word(word: str, ask_type: AskType) -> tuple[str, Any]:
     """NAME=LOW:HIGH, NAME=LOW:HIGH:log, or NAME=A,B,C, where a list is written as in 64x64."""
     name, _, text = word.partition("=")
     if "," in text:
-        is_list = name.replace("-", "_") in LIST_FLAGS
-        return name, [each.split("x") if is_list else each for each in text.split(",")]
-    low, high, *rest = [*text.split(":"), ""][: max(text.count(":") + 1, 2)]
+        are_numbers = ask_type(as_name(name)) in [(True, "int"), (True, "float")]
+        return name, [each.split("x") if are_numbers else each for each in text.split(",")]
+    ends = text.removesuffix(":log").split(":")
     forms = "NAME=LOW:HIGH, NAME=LOW:HIGH:log or NAME=A,B,C"
-    require(high and rest in ([], ["log"]), f"--search takes {forms}, not {word!r}.")
-    return name, dict(low=low, high=high, log=bool(rest))
+    require(len(ends) == 2 and all(ends), f"--search takes {forms}, not {word!r}.")
+    low, high = ends
+    return name, {"low": low, "high": high, "log": text.endswith(":log")}
 
 
-def read_space(path: Path | None, words: list[str]) -> Space:
+def read_space(path: Path | None, words: list[str], ask_type: AskType) -> Space:
+    """Flags beat the file."""
     table = read_toml(path) if path else {}
-    table = table["space"] if [*table] == ["space"] else table
+    if list(table) == ["space"]:
+        table = table["space"]
     space: Space = {}
-    for entries in (table.items(), map(from_word, words)):  # Flags beat the file.
-        spelled = [(key.strip().lstrip("-").replace("-", "_"), value) for key, value in entries]
-        require(len(dict(spelled)) == len(spelled), "The search space has a setting twice.")
-        space |= {name: read_dimension(name, value) for name, value in spelled}
+    for entries in (list(table.items()), [from_word(word, ask_type) for word in words]):
+        named = {as_name(key): value for key, value in entries}
+        require(len(named) == len(entries), "The search space has a setting twice.")
+        space |= {name: read_dimension(name, value, ask_type) for name, value in named.items()}
     require(space, "Give a --space file, or --search, such as learning_rate=1e-4:1e-2:log.")
     return space
 
 
-def fit_to(space: Space, defaults: dict[str, Any]) -> Space:
-    """A range follows its setting: gamma from 0 to 1 is no choice between two whole numbers."""
-    fitted = dict(space)
-    for name, each in space.items():
-        if isinstance(each, Range) and type(defaults.get(name)) is int:
-            are_whole = each.low == int(each.low) and each.high == int(each.high)
-            fitted[name] = Range(int(each.low), int(each.high), each.log) if are_whole else each
-        elif isinstance(each, Range):
-            fitted[name] = Range(float(each.low), float(each.high), each.log)
-    return fitted
-
-
-def extremes(each: Range | list[Any]) -> list[Any]:
-    return [each.low, each.high] if isinstance(each, Range) else each
+def extremes(dimension: Range | list[Any]) -> list[Any]:
+    return [dimension.low, dimension.high] if isinstance(dimension, Range) else dimension

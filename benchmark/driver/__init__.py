@@ -1,0 +1,1 @@
+"""`jitrl run`: plans a grid, runs it, and watches over it. Nothing here starts JAX."""

@@ -1,0 +1,75 @@
+"""What this machine has, and each run's share of it. Nothing here starts JAX."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+from ..errors import require
+
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+# Two names for one variable. JAX refuses to be given both.
+MEMORY_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in visible.split(",") if name not in ("", "-1")]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True, timeout=30).split()
+    return []
+
+
+def describe_processor() -> str:
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                name = line.partition(":")[2].strip()
+    count = len(usable_cores())
+    return f"{count} {'core' if count == 1 else 'cores'} of {name}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    cores: list[int]
+    gpu: str | None = None
+    gpu_fraction: float = 1.0
+
+    def variables(self) -> dict[str, str]:
+        variables = {"OMP_NUM_THREADS": str(len(self.cores))} if self.cores else {}
+        if self.gpu is not None:
+            variables |= {
+                "CUDA_VISIBLE_DEVICES": self.gpu,
+                PREALLOCATE: os.getenv(PREALLOCATE, "false"),
+            }
+            if self.gpu_fraction < 1 and not any(map(os.getenv, MEMORY_FRACTIONS)):
+                # The rest is for each process's own CUDA context.
+                variables[MEMORY_FRACTIONS[0]] = f"{0.85 * self.gpu_fraction:.3f}"
+        return variables
+
+
+def divide(jobs: int, cores: list[int], gpus: list[str]) -> list[Share]:
+    """Equal shares, so that a time budget buys the same in each."""
+    too_many = f"--jobs {jobs} would leave a run without a core of its own: there are {len(cores)}."
+    require(jobs <= len(cores), too_many)
+    width = len(cores) // jobs
+    runs_on_a_gpu = math.ceil(jobs / max(len(gpus), 1))
+    return [
+        Share(
+            cores=cores[job * width : (job + 1) * width],
+            gpu=gpus[job % len(gpus)] if gpus else None,
+            gpu_fraction=1 / runs_on_a_gpu,
+        )
+        for job in range(jobs)
+    ]

@@ -1,1 +1,0 @@
-"""The GPU path: measuring a card from end to end, and compiling for one that is not there."""

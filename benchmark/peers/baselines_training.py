@@ -1,0 +1,118 @@
+"""Train a model of Stable-Baselines3 or SBX under a budget."""
+
+import pkgutil
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecNormalize
+
+from .envpool_adapter import EnvpoolVecEnv
+from .record import PeerRecord, moving_clip
+from .settings import BaselinesFlags
+
+RECENT_EPISODES = 100
+TRAINING_SEEDS = 1
+EVALUATION_SEEDS = 0
+
+
+def make_env(flags: BaselinesFlags, size: int, purpose: int) -> EnvpoolVecEnv:
+    seed = int(np.random.SeedSequence([flags.seed, purpose]).generate_state(1)[0]) // 4
+    return EnvpoolVecEnv(flags.env_id, size, seed, flags.reward_clip, **flags.env_kwargs)
+
+
+class Training(BaseCallback):
+    def __init__(self, flags: BaselinesFlags, model: str, record: PeerRecord) -> None:
+        super().__init__()
+        self.flags = flags
+        self.record = record
+        self.evaluated_step = 0
+        self.logged_step = 0
+        self.logged_at = time.monotonic()
+
+        self.env = make_env(flags, flags.num_envs, TRAINING_SEEDS)
+        self.normaliser = None
+        if flags.normalise_observations or flags.normalise_returns:
+            self.normaliser = VecNormalize(
+                self.env,
+                norm_obs=flags.normalise_observations,
+                norm_reward=flags.normalise_returns,
+                gamma=flags.gamma,
+            )
+        rate = self.annealed_rate if flags.anneal_lr else flags.learning_rate
+        self.model = pkgutil.resolve_name(model)(
+            "MlpPolicy", self.normaliser or self.env, learning_rate=rate, **flags.model_arguments()
+        )
+
+    def annealed_rate(self, _progress: float) -> float:
+        return self.flags.learning_rate * (1 - self.record.spent())
+
+    def _on_training_start(self) -> None:
+        self.record.begin()
+        self.logged_at = time.monotonic()
+
+    def _on_step(self) -> bool:
+        self.record.step = self.num_timesteps
+        return not self.record.is_over()
+
+    def _on_rollout_start(self) -> None:
+        """Rows come between iterations, so that each rate covers both collecting and learning."""
+        flags = self.flags
+        self.env.limit = moving_clip(
+            flags.reward_clip, flags.final_reward_clip, self.record.spent()
+        )
+        if 0 < flags.eval_every_steps <= self.num_timesteps - self.evaluated_step:
+            self.log(with_evaluation=True)
+        elif self.num_timesteps - self.logged_step >= flags.log_every_steps:
+            self.log(with_evaluation=False)
+
+    def log(self, with_evaluation: bool) -> list[float]:
+        """A row has the time at which its policy was ready, as ours do."""
+        step = self.num_timesteps
+        rate = (step - self.logged_step) / (time.monotonic() - self.logged_at)
+        row = {"time": round(self.record.seconds(), 3), "train/steps_per_second": rate}
+        if recent := [total for _, total in self.env.episode_returns[-RECENT_EPISODES:]]:
+            row["train/episode_return"] = float(np.mean(recent))
+            row["train/window"] = len(recent)
+        for key, value in self.model.logger.name_to_value.items():
+            if key.endswith("_loss"):
+                row["loss/" + key.removeprefix("train/").removesuffix("_loss")] = value
+        returns = self.evaluate() if with_evaluation else []
+        if returns:
+            row["eval/return"] = float(np.mean(returns))
+        self.record.log(row)
+        self.logged_step = step
+        self.logged_at = time.monotonic()
+        print(f"{self.record.spent():4.0%}  step {step:,}", flush=True)
+        return returns
+
+    def evaluate(self) -> list[float]:
+        """Deterministic actions, with a fixed quota of episodes for each environment."""
+        flags = self.flags
+        env = make_env(flags, min(flags.eval_num_envs, flags.eval_episodes), EVALUATION_SEEDS)
+        quota = np.bincount(np.arange(flags.eval_episodes) % env.num_envs)
+        returns = []
+        observation: Any = env.reset()
+        while quota.any() and not self.record.signals:
+            if self.normaliser:
+                observation = self.normaliser.normalize_obs(observation)
+            action, _ = self.model.predict(observation, deterministic=True)
+            observation, *_ = env.step(action)
+            while env.episode_returns:
+                index, total = env.episode_returns.pop()
+                if quota[index]:
+                    quota[index] -= 1
+                    returns.append(total)
+        self.evaluated_step = self.num_timesteps
+        return [] if quota.any() else returns
+
+
+def train(flags: BaselinesFlags, model: str, record: PeerRecord) -> int:
+    torch.set_num_threads(flags.torch_threads)
+    training = Training(flags, model, record)
+    learner: Any = training.model
+    learner.learn(10**15, callback=training, log_interval=None)
+    returns = training.log(with_evaluation=True)
+    return record.finish(float(np.mean(returns)) if returns else None, returns)

@@ -1,0 +1,125 @@
+"""All that must be equal for two runs to be pooled, as far as it is known."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..run_folder import INCIDENTAL, Record, Settings, read_json
+from ..runtime.sharing import MASK, is_secret, shareable, shareable_text
+from ..script.sections import learning_identity
+from .tables import plain_text
+
+ARGUMENT_SETTINGS = {"env_kwargs": "", "eval_env_kwargs": "eval_"}  # and how their keys are shown
+TOLD_OTHERWISE = {"init_from", "env_sources", *ARGUMENT_SETTINGS}
+
+
+class Trait(NamedTuple):
+    identity: str  # compared, and never shown
+    name: str
+    shown: str
+
+
+Traits = dict[str, Trait]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def plain_trait(name: str, value: Any) -> Trait:
+    hidden = shareable({name: value})[name]
+    shown = "x".join(map(str, hidden)) if isinstance(hidden, list) and hidden else str(hidden)
+    return Trait(json.dumps(value, sort_keys=True), name, plain_text(shown))
+
+
+def secrets_in(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [secret for part in value for secret in secrets_in(part)]
+    found = []
+    for name, part in value.items() if isinstance(value, dict) else ():
+        found += [json.dumps(part), str(part)] if is_secret(name, part) else secrets_in(part)
+    return found
+
+
+def public_name(name: str, settings: Settings) -> str:
+    """The first two releases named a sweep's runs after the whole of a flag's value."""
+    for secret in secrets_in(settings):
+        if secret and "=" in name:
+            name = name.replace(secret, MASK)
+    return plain_text(shareable_text(name))
+
+
+identity_of_content = functools.lru_cache(64)(learning_identity)
+
+
+def script_identity(folder: Path, sha256: str) -> str:
+    """The hash of the whole file, unless the run has kept it: then only what it learns by."""
+    for name in ("script.py", f"script_{sha256[:8]}.py"):
+        with contextlib.suppress(OSError):
+            content = (folder / name).read_bytes()
+            if hashlib.sha256(content).hexdigest() == sha256:
+                return identity_of_content(content) or sha256
+    return sha256
+
+
+def in_turn(name: str, stages: list[str], length: int | None = None) -> Trait:
+    """For what may have changed at a resume."""
+    distinct = list(dict.fromkeys(stages))
+    return Trait("+".join(distinct), name, "+".join(stage[:length] for stage in distinct))
+
+
+def code_traits(folder: Path, config: Record, settings: Settings) -> list[Trait]:
+    traits = []
+    if "algorithm" in config:
+        traits.append(plain_trait("algorithm", config["algorithm"]))
+    if script := config.get("script_sha256"):
+        scripts = [*config.get("earlier_scripts", []), script]
+        traits.append(in_turn("script", [script_identity(folder, each) for each in scripts], 8))
+    sources = [*config.get("earlier_env_sources", []), settings.get("env_sources")]
+    if any(sources):
+        traits.append(in_turn("task_code", [digest(each) for each in sources], 8))
+    return traits
+
+
+def machine_traits(config: Record, record: Record, settings: Settings) -> list[Trait]:
+    """A simulator's version decides the task, and the hardware what a time budget buys."""
+    machines: list[Record] = [
+        *config.get("earlier_machines", []),
+        {"cores": record.get("cores")} | config,
+    ]
+    known = {}
+    if "envpool" in (settings.get("env_backend"), settings.get("eval_env_backend")):
+        known["envpool"] = [each.get("versions", {}).get("envpool") for each in machines]
+    if settings.get("time_budget") and config:
+        known["cores"] = [each.get("cores") for each in machines]
+        known["hardware"] = [each.get("device") for each in machines]
+        known["seeds_in_process"] = [config.get("seeds_in_process", 1)]
+    return [in_turn(name, list(map(str, stages))) for name, stages in known.items() if all(stages)]
+
+
+def parent_trait(config: Record, settings: Settings) -> Trait:
+    """Runs that start from the seeds of one experiment are one experiment too."""
+    parent = config.get("parent") or read_json(Path(settings["init_from"], "config.json"))
+    stored = parent.get("settings") or {}
+    relevant = {name: stored[name] for name in stored.keys() - INCIDENTAL - {"init_from"}}
+    name = public_name(str(stored.get("exp_name", "unknown")), stored)
+    return Trait(digest([parent.get("algorithm"), name, relevant]), "init_from", name)
+
+
+def traits_of(folder: Path, config: Record, record: Record, settings: Settings) -> Traits:
+    of_the_run = code_traits(folder, config, settings)
+    of_the_run += machine_traits(config, record, settings)
+    traits = {trait.name: trait for trait in of_the_run}
+    for name, value in settings.items():
+        if name not in INCIDENTAL and name not in TOLD_OTHERWISE:
+            traits[f"--{name}"] = plain_trait(name, value)
+    for setting, start in ARGUMENT_SETTINGS.items():
+        for key, value in (settings.get(setting) or {}).items():
+            trait = plain_trait(key, value)
+            traits[f"--{setting} {key}"] = trait._replace(name=plain_text(start + key))
+    if settings.get("init_from"):
+        traits["--init_from"] = parent_trait(config, settings)
+    return traits

@@ -1,0 +1,1 @@
+"""Where steps come from: envpool, Gymnasium and JAX, behind one protocol."""

@@ -1,0 +1,177 @@
+"""envpool: C++ simulators on CPU threads, called from compiled code."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.metadata
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import io_callback
+
+from ..errors import require
+from ..files import Record
+from ..flags import Flags
+from ..process import count_cores
+from ..spaces import SpaceMap, narrow_type
+from ..steps import RawStep, info_keys, make_step
+from ..user_code import import_name
+from ..vocabulary import TimeStep
+from .protocol import Source
+
+NO_EPISODE_LIMIT = 2**31 - 1  # as envpool writes it
+FAMILIES_WITHOUT_LIMIT = ("jumanji", "procgen")  # They announce one, and play on past it.
+ENVPOOL_FRAME_RATES = {  # steps in a real second, by family and id. The first match counts.
+    "dmc (Acrobot|Cartpole|Cheetah|Manip|Stacker)": 100,
+    "dmc (Humanoid[RSW]|Walker)": 40,
+    "gym (Hopper|Walker)": 125,
+    "dmc Dog|gym Humanoid": 66.7,
+    "dmc (Lqr|Swimmer)": 33.3,
+    "dmc Fish|gym (InvertedPendulum|Swimmer)": 25,
+    "dmc|box2d|gym Reacher|.* CartPole": 50,
+    "gym |.* Pendulum": 20,
+    "atari": 15,
+    ".* Acrobot": 5,
+    "": 30,
+}
+
+
+def import_envpool() -> Any:
+    with contextlib.suppress(OSError):  # Without this, envpool 1.2.5 exits when MuJoCo renders.
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    return import_name("envpool", "Install it, libegl1 and libopengl0, or change --env-backend.")
+
+
+class EnvpoolState(NamedTuple):
+    handle: Array  # which puts the calls in order
+    overdue: Array | None  # the episodes that we have ended, where envpool would not
+
+
+class EnvpoolSource(Source):
+    name = "envpool"
+
+    def __init__(self, flags: Flags, seed: int, options: Record) -> None:
+        require(not options.get("batch_size"), "all must step together. Leave batch_size out")
+        require("AutoReset" not in flags.env_id, "it resets too soon. Drop -AutoReset from the id")
+        threads = {"num_threads": min(count_cores(), flags.num_envs)}  # It would count all cores.
+        self.envs = import_envpool().make_gymnasium(
+            flags.env_id, num_envs=flags.num_envs, seed=seed, **threads | options
+        )
+        players = self.envs.config["max_num_players"]
+        require(players == 1, f"it is a game for {players} players, and a run trains one")
+        self.mapping = SpaceMap(self.envs.observation_space, self.envs.action_space, flags)
+        self.num_envs = flags.num_envs
+        self.keys = info_keys(flags)
+        self.family = self.family_of(flags.env_id)[-1]
+
+        limit = self.envs.config["max_episode_steps"]
+        self.episode_limit = None if limit == NO_EPISODE_LIMIT else limit
+        self.ends_episodes = bool(self.episode_limit) and self.family in FAMILIES_WITHOUT_LIMIT
+        title = f"{self.family} {flags.env_id}"
+        matches = (rate for ids, rate in ENVPOOL_FRAME_RATES.items() if re.match(ids, title))
+        self.frame_rate = next(matches)
+
+        is_continuous = self.mapping.action_choices is None
+        self.action_type = self.mapping.action_space.dtype if is_continuous else "int32"
+        with jax.enable_x64(True):  # envpool copies float64 into whatever buffer it is handed.
+            self.handle, _, _, self.xla_step = self.envs.xla()
+
+    @staticmethod
+    def ids_like(env_id: str) -> Collection[str]:
+        return import_envpool().list_all_envs()
+
+    @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        module = import_envpool().registration.registry.specs[env_id][0]
+        return module.split(".")[1:]
+
+    @staticmethod
+    def check_new_run(flags: Flags) -> None:
+        version = importlib.metadata.version("envpool")
+        is_early = [int(number) for number in re.findall(r"\d+", version)] < [1, 2, 7]
+        is_finger = flags.env_id.startswith("Finger") and "dmc" in EnvpoolSource.family_of(
+            flags.env_id
+        )
+        require(
+            not (is_finger and is_early),
+            f"{flags.env_id} in envpool {version} is not dm_control's task: its contacts are 64 "
+            "times softer. envpool 1.2.7 has the real one, and needs Python 3.12 or later.",
+        )
+
+    def reset(self, seed: int) -> tuple[EnvpoolState, Any]:
+        """envpool takes its seed once, when it is made."""
+        overdue: Any = np.zeros(self.num_envs, bool) if self.ends_episodes else None
+        observation, _ = self.envs.reset()
+        return EnvpoolState(self.handle, overdue), observation
+
+    def step_all(self, handle: Array, action: Array) -> tuple[Array, RawStep]:
+        with jax.enable_x64(True):
+            handle, result = self.xla_step(handle, action.astype(self.action_type))
+            narrowed = jax.tree.map(lambda array: array.astype(narrow_type(array.dtype)), result)
+        return handle, RawStep(*narrowed)
+
+    def step_some(
+        self, handle: Array, action: Array, active: Array, overdue: Array
+    ) -> tuple[Array, RawStep]:
+        """XLA cannot leave an environment out or reset one, so Python does, around episode ends."""
+        shapes = jax.eval_shape(self.step_all, handle, action)
+
+        def fill(whole: Any, ids: np.ndarray, rows: Any) -> None:
+            for array, part in zip(jax.tree.leaves(whole), jax.tree.leaves(rows), strict=True):
+                array[ids] = part
+
+        def on_host(handle: Array, action: Array, active: Array, overdue: Array) -> Any:
+            raw = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes[1])
+            stepped = np.flatnonzero(np.asarray(active) & ~np.asarray(overdue)).astype("int32")
+            restarted = np.flatnonzero(np.asarray(active) & np.asarray(overdue)).astype("int32")
+            if stepped.size:
+                actions = np.asarray(action, self.action_type)[stepped]
+                fill(raw, stepped, self.envs.step(actions, stepped))
+            if restarted.size:
+                fill((raw.observation, raw.info), restarted, self.envs.reset(restarted))
+            return handle, raw
+
+        return io_callback(on_host, shapes, handle, action, active, overdue)
+
+    def step(
+        self, simulator: EnvpoolState, action: Array, active: Array | None
+    ) -> tuple[EnvpoolState, TimeStep]:
+        action = self.mapping.decode(action)
+        everyone = jnp.ones(self.num_envs, bool)
+        is_plain = active is None and simulator.overdue is None
+        active = everyone if active is None else active
+        overdue = ~everyone if simulator.overdue is None else simulator.overdue
+        if is_plain:
+            handle, raw = self.step_all(simulator.handle, action)
+        else:
+            handle, raw = jax.lax.cond(
+                (active & ~overdue).all(),
+                lambda: self.step_all(simulator.handle, action),
+                lambda: self.step_some(simulator.handle, action, active, overdue),
+            )
+        simulator = simulator._replace(handle=handle)
+
+        if self.ends_episodes:
+            is_late = raw.info["elapsed_step"] >= self.episode_limit
+            is_late &= ~(raw.terminated | raw.truncated)
+            raw = raw._replace(truncated=raw.truncated | is_late)
+            simulator = simulator._replace(overdue=jnp.where(active, is_late, overdue))
+        step = make_step(self.mapping, raw, self.keys)
+        if self.family == "atari":  # Whole games are reported, with scores that are not clipped.
+            step = step._replace(
+                report=step.report | {"return": raw.info["reward"]},
+                game_over=(raw.info["terminated"] > 0) | step.truncated,
+            )
+        return simulator, step
+
+    def draw(self, simulator: EnvpoolState) -> Any:
+        return self.envs.render(env_ids=[0])[0]
+
+    def close(self) -> None:
+        self.envs.close()

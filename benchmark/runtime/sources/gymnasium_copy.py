@@ -1,0 +1,143 @@
+"""One copy of a Gymnasium environment, made to give exactly what its spaces declare."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import random as python_random
+import signal
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+import psutil
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from ..errors import UsageError, require
+from ..faults import OLD_GYM_CLAUSE, describe_fault
+from ..files import Record
+from ..flags import Flags
+from ..process import end_processes, surviving
+from ..spaces import SpaceMap, parts
+from ..steps import RawStep, info_keys, read_info
+from ..user_code import import_name, wrapper_path
+
+FAULT_KEY = "fault in a copy"  # of an info
+REWARD_SPACE = spaces.Box(0, 1, (), np.float64)  # Only its shape and type count.
+PLAIN_REWARDS = {float, int, np.float64, np.float32}  # which need no tidying
+
+
+def seed_global_streams(seed: int) -> None:
+    """Some environments draw on these."""
+    python_random.seed(seed)
+    np.random.seed(seed)
+
+
+def tidy_array(name: str, space: Any, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    """The array that a space declares, from anything that has one reading as it."""
+    shape = batch + space.shape
+    array = np.array(value)
+    is_numeric = array.dtype.kind in "biuf"
+    has_shape = array.squeeze().shape == tuple(size for size in shape if size != 1)
+    if is_numeric and has_shape:
+        converted = array.astype(space.dtype)
+        if space.dtype.kind == "f" or (converted == array).all():
+            return converted.reshape(shape)
+    raise UsageError(f"its {name} was {value!r:.80}. Give {space.dtype}, shape {shape}")
+
+
+def tidy_observation(mapping: SpaceMap, observation: Any, batch: tuple[int, ...] = ()) -> Any:
+    space = mapping.observation_space
+    is_array = type(observation) is np.ndarray and space.shape is not None
+    if is_array and observation.shape == batch + space.shape and observation.dtype == space.dtype:
+        return observation
+    leaves = [tidy_array(*part, batch) for part in parts(space, observation)]
+    return jax.tree.unflatten(jax.tree.structure(mapping.blank), leaves)
+
+
+def require_no_statistics(env: Any) -> None:
+    """A wrapper's running statistics are saved nowhere, and would start anew in each evaluation."""
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        require(
+            not {"obs_rms", "return_rms"} & vars(env).keys(),
+            f"its wrapper {type(env).__name__} keeps running statistics, which a run can neither "
+            "save nor hand to its evaluation. Leave it out: the learner normalises by itself",
+        )
+        env = env.env
+
+
+class TidyCopy(gymnasium.Wrapper):
+    """Gives only what its space declares and the info to log, and hands on a fault as data."""
+
+    def __init__(self, spec: EnvSpec, flags: Flags, options: Record, seed: int, parent: int):
+        self.is_worker = os.getpid() != parent
+        if self.is_worker:  # SIGTERM is for the run, and for this copy's own children.
+            seed_global_streams(seed)
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        unchecked = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
+        env = gymnasium.make(unchecked, **options)
+        self.episode_limit = env.spec and env.spec.max_episode_steps
+        for wrapper in flags.env_wrappers:
+            env = import_name(wrapper_path(wrapper))(env)
+            self.episode_limit = env.spec and env.spec.max_episode_steps
+        super().__init__(env)
+        if not flags.resume:  # A run that began with such a wrapper may go on as it was.
+            require_no_statistics(env)
+        self.mapping = SpaceMap(env.observation_space, env.action_space, flags)
+        self.repeats = flags.action_repeat
+        self.keys = info_keys(flags)
+
+    def reset(self, **arguments: Any) -> tuple[Any, Record]:
+        try:
+            result = self.env.reset(**arguments)
+            require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM_CLAUSE)
+            return tidy_observation(self.mapping, result[0]), {}
+        except BaseException as error:
+            return self.mapping.blank, {FAULT_KEY: tuple(describe_fault(error))}
+
+    def note_info(self, info: Record, numbers: Record) -> None:
+        """Add one step's values to those of the same action so far."""
+        for name, key in self.keys.items():
+            value = float(read_info(info, key))
+            if not math.isnan(value):
+                is_sum = name != key
+                numbers[name] = value + (numbers.get(name, 0) if is_sum else 0)
+        if "action_mask" in info:
+            numbers["action_mask"] = 1
+
+    def repeat_action(self, action: Any) -> RawStep:
+        total = 0.0
+        numbers: Record = {}
+        for _ in range(self.repeats):
+            observation, reward, terminated, truncated, info = self.env.step(action.copy())
+            if type(reward) not in PLAIN_REWARDS:
+                reward = tidy_array("reward", REWARD_SPACE, reward)
+            total += float(reward)
+            if info:
+                self.note_info(info, numbers)
+            if terminated or truncated:
+                break
+        return RawStep(
+            observation=tidy_observation(self.mapping, observation),
+            reward=total,
+            terminated=bool(terminated),
+            truncated=bool(truncated),
+            info=numbers,
+        )
+
+    def step(self, action: Any) -> RawStep:
+        try:
+            return self.repeat_action(action)
+        except BaseException as error:
+            fault = {FAULT_KEY: tuple(describe_fault(error))}
+            return RawStep(self.mapping.blank, 0.0, terminated=False, truncated=False, info=fault)
+
+    def close(self) -> None:
+        with surviving("Closing the environment"):
+            self.env.close()
+        if self.is_worker:
+            end_processes(psutil.Process().children())

@@ -1,0 +1,211 @@
+"""JAX: an environment with gymnax's interface, vectorised on the device."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.metadata
+import inspect
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+from jax import Array
+
+from ..errors import UsageError, require
+from ..files import Record
+from ..flags import Flags
+from ..spaces import SpaceMap
+from ..steps import RawStep, info_keys, make_step
+from ..user_code import import_name
+from ..vocabulary import TimeStep, select
+from .protocol import Source
+
+TRIAL_STEPS = 2100  # for which a user's class is played at random: two episodes of most tasks
+JAX_PROTOCOL = (
+    "step must return observation, state, reward, terminated, truncated, info, reset at an "
+    "episode's end, and keep info['final_observation']. jitrl.envs.episodes does all that"
+)
+
+
+@functools.cache
+def offered_jax_envs() -> dict[str, str]:
+    """Installed packages offer one class under an id, or a dict of many under the start of a/b."""
+    offers = importlib.metadata.entry_points(group="jitrl.jax_envs")
+    return {offer.name: offer.value for offer in offers}
+
+
+def offered_jax_tasks(env_id: str) -> list[str]:
+    """The ids of the dict that this one points into, if it points into one."""
+    offer = env_id.partition("/")[0]
+    tasks = import_name(offered_jax_envs()[offer]) if offer in offered_jax_envs() else None
+    return [f"{offer}/{task}" for task in tasks] if isinstance(tasks, dict) else []
+
+
+def find_jax_class(env_id: str) -> Any:
+    offer, _, task = env_id.partition("/")
+    if offer in offered_jax_envs():
+        found = import_name(offered_jax_envs()[offer])
+        return found[task] if task else found
+    if ":" in env_id:
+        return import_name(env_id)
+    env, _ = import_name("gymnax").make(env_id)
+    return type(env)
+
+
+def make_jax_env(kind: Any, options: Record) -> tuple[Any, Any]:
+    """The environment and its parameters. Options go to the constructor if that takes them."""
+    accepted = inspect.signature(kind).parameters
+    takes_all = "overrides" in accepted
+    arguments = {name: options[name] for name in options if takes_all or name in accepted}
+    changes = {name: options[name] for name in options if name not in arguments}
+    env = kind(**arguments)
+    params: Any = getattr(env, "default_params", None)
+    if changes:
+        require(dataclasses.is_dataclass(params), f"it takes no {list(changes)}")
+        params = dataclasses.replace(params, **changes)
+    return env, params
+
+
+def as_gymnasium_space(space: Any, params: Any) -> spaces.Space:
+    if callable(space):
+        space = space(params)
+    if isinstance(space, spaces.Space):
+        return space
+    return import_name("gymnax.environments.spaces:gymnax_space_to_gym_space")(space)
+
+
+def keeps_its_form(before: Any, after: Any) -> bool:
+    """Whether a loop can carry it: every array has the same shape, and needs no wider type."""
+    old_arrays = jax.tree.leaves(before)
+    new_arrays = jax.tree.leaves(after)
+    return len(old_arrays) <= len(new_arrays) and all(
+        old.shape == new.shape and old.dtype == jnp.result_type(old, new)
+        for old, new in zip(old_arrays, new_arrays, strict=False)
+    )
+
+
+class JaxState(NamedTuple):
+    key: Array
+    task: Any  # the environments' own state
+    observation: Any  # of that state, which after an episode's end is the next one's first
+    has_ended: Array  # The environment has reset itself, and the next step only shows that.
+
+
+class JaxSource(Source):
+    name = "jax"
+    is_pure = True
+
+    def __init__(self, flags: Flags, seed: int, options: Record) -> None:
+        kind = find_jax_class(flags.env_id)
+        if options.pop("render_mode", None) and not hasattr(kind, "draw"):
+            is_offered = flags.env_id in offered_jax_envs()
+            twin = "backend envpool" if is_offered else "id with a Gymnasium twin"
+            raise UsageError(f"it has no pictures. Add --eval-env-{twin}")
+        self.env, self.params = make_jax_env(kind, options)
+        self.mapping = SpaceMap(
+            as_gymnasium_space(self.env.observation_space, self.params),
+            as_gymnasium_space(self.env.action_space, self.params),
+            flags,
+        )
+        self.num_envs = flags.num_envs
+        self.keys = info_keys(flags)
+        gymnax_limit = getattr(self.params, "max_steps_in_episode", None)
+        self.episode_limit = getattr(self.params, "max_episode_steps", gymnax_limit)
+        self.frame_rate = getattr(self.env, "frame_rate", 30)
+        self.start_all = jax.jit(self.start, static_argnames="size")
+
+    @staticmethod
+    def ids_like(env_id: str) -> Collection[str]:
+        if ":" in env_id:
+            import_name(env_id)
+            return [env_id]
+        if tasks := offered_jax_tasks(env_id):
+            return tasks
+        offered = list(offered_jax_envs())
+        if env_id in offered:
+            return offered
+        remedy = f"Install it, or give module:Class or one of {offered}."
+        return offered + list(import_name("gymnax", remedy).registered_envs)
+
+    @staticmethod
+    def most_envs(flags: Flags) -> int:
+        return 2**20
+
+    @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        return [getattr(find_jax_class(env_id), "family", "")]
+
+    @staticmethod
+    def defaults_of(env_id: str) -> Record:
+        return dict(getattr(find_jax_class(env_id), "default_flags", {}))
+
+    @staticmethod
+    def modules_behind(env_id: str) -> list[str]:
+        return [find_jax_class(env_id).__module__]
+
+    def start(self, seed: Array, size: int) -> JaxState:
+        keys = jax.random.split(jax.random.PRNGKey(seed), size + 1)
+        result = jax.vmap(lambda key: self.env.reset(key, self.params))(keys[1:])
+        require(type(result) is tuple and len(result) == 2, "reset must return observation, state")
+        observation, task = result
+        return JaxState(keys[0], task, observation, has_ended=jnp.zeros(size, bool))
+
+    def reset(self, seed: int) -> tuple[JaxState, Any]:
+        simulator = self.start_all(seed, size=self.num_envs)
+        return simulator, simulator.observation
+
+    def step(
+        self, simulator: JaxState, action: Array, active: Array | None
+    ) -> tuple[JaxState, TimeStep]:
+        keys = jax.random.split(simulator.key, len(action) + 1)
+        step_all = jax.vmap(self.env.step, (0, 0, 0, None))
+        result = step_all(keys[1:], simulator.task, self.mapping.decode(action), self.params)
+        require(len(result) == 6, f"its step returns {len(result)} values. {JAX_PROTOCOL}")
+        observation, task, reward, terminated, truncated, info = result
+        has_final = "final_observation" in (info or ())
+        require(has_final, f"it gives no final_observation. {JAX_PROTOCOL}")
+        held = (simulator.observation, simulator.task)
+        require(keeps_its_form(held, (observation, task)), "its shapes or types change in a step")
+
+        done = jnp.logical_or(terminated, truncated).ravel()
+        seen = select(done, info["final_observation"], observation)
+        seen = select(simulator.has_ended, simulator.observation, seen)
+        step = make_step(
+            self.mapping, RawStep(seen, reward, terminated, truncated, info), self.keys
+        )
+
+        is_paused = jnp.zeros_like(done) if active is None else ~active
+        observation, task = select(simulator.has_ended | is_paused, held, (observation, task))
+        has_ended = jnp.where(is_paused, simulator.has_ended, done & ~simulator.has_ended)
+        return JaxState(keys[0], task, observation, has_ended), step
+
+    def try_out(self, seed: int) -> None:
+        """A user's class is played at random, to see that it resets itself."""
+        if ":" not in self.mapping.flags.env_id:
+            return
+        choices = self.mapping.action_choices
+        noise = np.random.default_rng(0).random((TRIAL_STEPS, 1, self.mapping.action_size))
+        actions: Any = 2 * noise - 1 if choices is None else np.floor(noise * choices)
+
+        def play(simulator: JaxState, action: Array) -> tuple[JaxState, tuple[Array, Array]]:
+            following, step = self.step(simulator, action, None)
+            return following, (step.observation, step.done & ~simulator.has_ended)
+
+        start = self.start_all(0, size=1)
+        seen, done = jax.device_get(jax.lax.scan(play, start, actions)[1])
+        ends = np.flatnonzero(done[:-1])
+        if ends.size and ends[0] > 0:
+            first = self.mapping.encode(jax.device_get(start.observation), (1,))
+            stays_put = (seen[ends] == seen[ends + 1]).all() and (seen[ends] != first).any()
+            ends_at_once = len(ends) > 10 and np.diff(ends).max() == 2
+            require(
+                not (stays_put or ends_at_once), f"it does not reset itself. Its {JAX_PROTOCOL}"
+            )
+
+    def draw(self, simulator: JaxState) -> Any:
+        first = jax.tree.map(lambda array: array[0], simulator.task)
+        return self.env.draw(first, self.params)

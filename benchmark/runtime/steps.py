@@ -1,0 +1,136 @@
+"""From Gymnasium's five values to a TimeStep, and the checks of what is in one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .errors import UsageError, require
+from .faults import FaultFound
+from .flags import Flags
+from .process import warn_once
+from .spaces import CATEGORY_SPACES, SpaceMap, bounds, parts
+from .vocabulary import TimeStep
+
+LARGEST_VALUE = 1e19  # float32 cannot square more
+# Keys of a report that are notes on a single step, and no part of an episode's record.
+STRAY_NOTE = "value outside its space"
+BROKEN_NOTE = "ended on a value that is not finite"
+
+
+class RawStep(NamedTuple):
+    """What a vector of environments gives, in Gymnasium's order."""
+
+    observation: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: dict[str, Any]
+
+
+def info_keys(flags: Flags) -> dict[str, str]:
+    """The key in `info` of each value that is logged, by its name in a report."""
+    last_values = {key: key for key in ["is_success", *flags.log_info]}
+    return last_values | {f"{key}_sum": key for key in flags.log_info_sum}
+
+
+def read_info(info: dict[str, Any], key: str, batch: tuple[int, ...] = ()) -> Any:
+    """One number for each environment, or NaN where there is none. a/b is a nested key."""
+    value: Any = info
+    is_given = True
+    for name in [key] if key in info else key.split("/"):
+        if not isinstance(value, dict) or value.get(name) is None:
+            return math.nan
+        is_given = value.get(f"_{name}", True)  # how a vector marks the copies that gave it
+        value = value[name]
+    if isinstance(value, dict | str) or np.size(value) != math.prod(batch):
+        found = [f"{key}/{name}" for name in value] if isinstance(value, dict) else value
+        raise UsageError(f"its info {key} is no single number but {found!r:.200}. Log one part")
+    numpy = jnp if isinstance(value, Array) else np
+    return numpy.where(is_given, numpy.asarray(value, np.float32).reshape(batch), np.nan)
+
+
+def find_strays(mapping: SpaceMap, observation: Any, size: int) -> Any:
+    """For each environment, a category that is outside its space, or else minus infinity."""
+    strays = None
+    for _, space, value in parts(mapping.observation_space, observation):
+        if isinstance(space, CATEGORY_SPACES):
+            numpy = value.__array_namespace__()
+            low, high = bounds(space)
+            indices = value.reshape(size, -1)
+            is_outside = (indices < low) | (indices > high)
+            largest = numpy.where(is_outside, indices, -np.inf).max(axis=1).astype("float32")
+            strays = largest if strays is None else numpy.maximum(strays, largest)
+    return strays
+
+
+def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str]) -> TimeStep:
+    """On NumPy's arrays or JAX's. `keys` says which info values go into the report."""
+    numpy = raw.reward.__array_namespace__()
+    batch = raw.reward.shape[:1]
+    require((raw.reward.size,) == batch, "its reward is no single number")
+    if "action_mask" in raw.info:
+        warn_once("The environment's action_mask is ignored: any action may be chosen.")
+    reward = raw.reward.ravel().astype("float32")
+    terminated = raw.terminated.ravel().astype(bool)
+    truncated = raw.truncated.ravel().astype(bool)
+    done = terminated | truncated
+    observation = mapping.encode(raw.observation, batch)
+
+    zeros = numpy.zeros(batch, "float32")
+    report = {name: zeros + read_info(raw.info, key, batch) for name, key in keys.items()}
+    report["return"] = reward
+    # No action follows an episode's last observation, whose step counter may pass its space.
+    strays = find_strays(mapping, raw.observation, *batch)
+    if strays is not None:
+        report[STRAY_NOTE] = numpy.where(done, -np.inf, strays).astype("float32")
+    # Physics that blows up may end its episode. The value of a terminal observation is unused.
+    if not mapping.has_images:
+        is_broken = terminated & ~(abs(observation) < LARGEST_VALUE).all(axis=1)
+        observation = numpy.where(is_broken[:, None], 0, observation)
+        report[BROKEN_NOTE] = is_broken.astype("float32")
+    return TimeStep(
+        observation=observation,
+        reward=reward,
+        terminated=terminated,
+        truncated=truncated,
+        valid=numpy.ones_like(done),
+        game_over=done,
+        report=report,
+    )
+
+
+def first_raw_step(observation: Any, size: int, info: dict[str, Any] | None = None) -> RawStep:
+    """What a reset gives, in the form of a step."""
+    zeros = np.zeros(size)
+    return RawStep(observation, reward=zeros, terminated=zeros, truncated=zeros, info=info or {})
+
+
+class Magnitudes(NamedTuple):
+    """All that the host needs to know of some steps, to tell whether they were sound."""
+
+    observation: Any
+    reward: Any
+    stray: Any
+
+    @staticmethod
+    def of(steps: TimeStep) -> Magnitudes:
+        strays = steps.report.get(STRAY_NOTE)
+        return Magnitudes(
+            observation=abs(steps.observation).sum(),
+            reward=abs(steps.reward).sum(),
+            stray=-np.inf if strays is None else strays.max(),
+        )
+
+    def check(self, observation_space: Any) -> None:
+        for name in ("observation", "reward"):
+            size = float(getattr(self, name))
+            if not size < LARGEST_VALUE:
+                kind = "huge" if math.isfinite(size) else "non-finite"
+                raise FaultFound(f"gave a {kind} {name}")
+        if self.stray > -math.inf:
+            raise FaultFound(f"gave the observation {self.stray:g}, outside {observation_space},")

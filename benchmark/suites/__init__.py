@@ -1,1 +1,0 @@
-"""The suites that `jitrl run --suite NAME` finds."""

@@ -1,0 +1,1 @@
+"""How fast a simulator, a run or a GPU goes."""

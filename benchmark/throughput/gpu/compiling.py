@@ -1,0 +1,129 @@
+"""Compile a run's programs with XLA's CUDA compiler for a described H100, and count their kernels.
+
+    python -m jitrl.gpu.compiling ppo --env-backend jax
+
+It needs no card and no driver, only the packages that docs/gpu.md names. Nothing is run or tuned.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from jitrl.errors import exit_status_of, require
+from jitrl.script.module import as_our_errors, load_file
+
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+runtime_version { major: 12 minor: 9 }
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  l2_cache_size: 52428800
+  device_memory_size: 84942979072  memory_bandwidth: 3352320000000
+}
+"""
+COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+OPERATION = re.compile(r" (while|call|conditional|fusion|custom-call|copy|sort)\(")
+CALLED = re.compile(r"(?:body|to_apply|branch_computations)=(\{.*?\}|[%\w.-]+)")
+TURNS = re.compile(r'known_trip_count":\{"n":"(\d+)"')
+
+
+def count_launches(program: str) -> dict[str, Any]:
+    """Kernels in one pass, with each loop unrolled. A loop of unknown length counts once."""
+    found = COMPUTATION.findall(program)
+    bodies = {"ENTRY" if is_entry else name: body for is_entry, name, body in found}
+    loops: list[tuple[int | None, int]] = []  # the turns of each, and its launches in a turn
+
+    def launches_of_line(line: str) -> int:
+        operation = OPERATION.search(line)
+        called = CALLED.search(line)
+        if not operation:
+            return 0
+        if not called or operation[1] not in ("while", "call", "conditional"):
+            return 1
+        each = max(map(launches_of, re.findall(r"[\w.-]+", called[1])))
+        known = TURNS.search(line)
+        turns = int(known[1]) if known else None
+        if operation[1] == "while":
+            loops.append((turns, each))
+        return each * (turns or 1)
+
+    def launches_of(name: str) -> int:
+        return sum(map(launches_of_line, bodies[name].splitlines()))
+
+    return {"launches": launches_of("ENTRY"), "loops": loops}
+
+
+@contextlib.contextmanager
+def described_gpu() -> Iterator[Any]:
+    """Where to place arrays. Meanwhile a file takes the presets and the code paths of a GPU."""
+    compiler = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cuda_nvcc")
+    is_installed = compiler and importlib.util.find_spec("jax_cuda12_plugin")
+    require(is_installed, "XLA's CUDA compiler is missing. docs/gpu.md says how to install it.")
+    folder = next(iter(compiler.submodule_search_locations))  # type: ignore[union-attr, arg-type]
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={folder} --xla_gpu_autotune_level=0"
+    os.environ |= dict(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", JAX_ENABLE_COMPILATION_CACHE="false")
+    import jax
+    from jax._src.interpreters.mlir import ModuleContext
+    from jax.experimental import topologies
+
+    host = jax.devices()[0].client
+    card = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
+    find_backend = ModuleContext.get_backend
+
+    def any_backend(context: Any, optional: bool = False) -> Any:
+        """A callback is lowered with a live backend at hand, though only a TPU's is ever used."""
+        return find_backend(context, True) if optional else host
+
+    with (
+        mock.patch.object(jax, "default_backend", lambda: "gpu"),
+        mock.patch.object(ModuleContext, "get_backend", any_backend),
+    ):
+        yield jax.sharding.SingleDeviceSharding(card.devices[0])
+
+
+def compile_for(place: Any, jitted: Any, *inputs: Any) -> dict[str, Any]:
+    import jax
+
+    shapes = jax.eval_shape(lambda *same: same, *inputs)
+    lowered = jitted.lower(*jax.tree.map(lambda shape: shape.update(sharding=place), shapes))
+    lowered._lowering.compile_args["host_callbacks"] = []  # Only running would need them.
+    return count_launches(lowered.compile().as_text())
+
+
+def main(algorithm: str, *arguments: str) -> int:
+    with described_gpu() as place, as_our_errors(module := load_file(algorithm)):
+        import jax
+
+        flags = module.resolve_flags(arguments)
+        with contextlib.closing(module.Environment(flags, 0)) as env:
+            program = module.Program(flags, env)
+            learner, replay = jax.eval_shape(program.new_learner, 0)
+            carry = program.first_carry(learner, 0)
+            shares = np.zeros(module.LONGEST_CALL, "float32")
+            advance = jax.jit(program.advance, donate_argnames="replay")
+            iteration = compile_for(place, advance, carry, replay, shares, 1)
+        with contextlib.closing(module.make_evaluation_env(flags)) as env:
+            seeds = np.zeros(1, "int32")
+            play = module.compiled_play(env)
+            evaluation = compile_for(place, play, learner.agent, env.reset(), seeds)
+    counts = {"num_envs": flags.num_envs, "iteration": iteration, "evaluation": evaluation}
+    print(json.dumps(counts))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status_of(lambda: main(*sys.argv[1:])))

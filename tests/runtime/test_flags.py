@@ -1,0 +1,108 @@
+import json
+import sys
+
+import pytest
+from helpers import ALGORITHMS, kwargs, run
+from jitrl.algos import ppo
+
+
+def settings(flags, capsys, name="ppo"):
+    assert run(name, f"{flags} --print-config") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_flag_beats_a_preset_and_a_preset_beats_the_default(name, capsys):
+    default = ALGORITHMS[name].Flags().eval_episodes
+    assert settings("--env-id Hopper-v5", capsys, name)["eval_episodes"] == default
+    assert settings("--env-id BipedalWalker-v3", capsys, name)["eval_episodes"] == 100
+    flags = f"--env-id BipedalWalker-v3 --eval-episodes {default}"
+    assert settings(flags, capsys, name)["eval_episodes"] == default
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps", "seconds"),
+    [
+        ("--total-timesteps 1e6", 1_000_000, None),
+        ("--total-timesteps 2_500", 2500, None),
+        ("--time-budget 600", None, 600),
+        ("--time-budget 90s", None, 90),
+        ("--time-budget 1h30m --total-timesteps 1.5M", 1_500_000, 5400),
+        ("--time-budget 2h --total-timesteps 7", 7, 7200),
+    ],
+)
+def test_budgets(flags, steps, seconds, capsys):
+    resolved = settings(flags, capsys)
+    assert (resolved["total_timesteps"], resolved["time_budget"]) == (steps, seconds)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--env-id bipedalwalker-v3", "Nearest: BipedalWalker-v3"),
+        ("--env-id tiny_envs:Countr-v0", "Nearest: Counter-v0"),
+        ("--env-id nowhere:Env-v0", "Cannot import nowhere"),
+        ("--num-envs 0", "a whole number from 1"),
+        ("--total-timesteps 1.5", "whole number"),
+        ("--learning-rate nan", "above 0"),
+        ("--gamma 1.5", "from 0 to 1"),
+        ("--time-budget soon", "a time like"),
+        ("--env-kwargs {oops}", "JSON"),
+        ("--lerning-rate 1", "--learning-rate"),
+        (kwargs(wings=2), "wings"),
+        (kwargs("--eval-env-kwargs", wings=2), "wings"),
+        ("--num-envs 1 --num-steps 65 --num-minibatches 64", "does not divide"),
+        (f"--env-id tiny_envs:Spaces-v0 {kwargs(observations='text')}", "Text"),
+        ("--env-id tiny_envs:JaxCounter --env-backend jax --capture-video", "no pictures"),
+        ("--env-id FrozenLake-v1 --capture-video", "cannot be drawn"),
+        ("--resume .", "holds no run"),
+        ("--watch missing", "holds no run"),
+        ("--watch a --resume b", "only one"),
+    ],
+)
+def test_a_mistake_gets_a_sentence_and_leaves_no_folder(flags, words, capsys, tmp_path):
+    assert run("ppo", flags) == 2
+    message = " ".join(capsys.readouterr().err.replace("│", " ").split())
+    assert words in message and "Traceback" not in message
+    assert not (tmp_path / "runs").exists()
+
+
+def test_asking_for_a_missing_gpu_is_an_error(capsys):
+    assert run("ppo", "--device gpu") == 2
+    assert "no GPU" in capsys.readouterr().err
+
+
+def test_without_envpool_its_tasks_name_the_fix_and_jax_ones_still_run(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "envpool", None)
+    assert run("ppo", "--env-id CartPole-v1") == 2
+    assert "libegl1" in capsys.readouterr().err
+    flags = ppo.resolve_flags(["--env-id", "BipedalWalker-v3", "--env-backend", "jax"])
+    assert ppo.Environment(flags, 0).observation_shape == (24,)
+
+
+def test_a_module_in_the_current_folder_is_found(tmp_path, capsys):
+    registration = "import gymnasium\ngymnasium.register('Mine-v0', 'tiny_envs:Counter')\n"
+    (tmp_path / "my_own_task.py").write_text(registration)
+    assert settings("--env-id my_own_task:Mine-v0", capsys)["env_backend"] == "gymnasium"
+
+
+def test_values_are_read_by_their_types(capsys):
+    flags = "--initial-log-std -1e-1 --hidden-sizes --reward_clip=None --anneal-lr false --track"
+    found = settings(f"{flags} --env-id Pendulum-v1 --checkpoint-every-seconds 2m", capsys)
+    assert (found["initial_log_std"], found["hidden_sizes"], found["reward_clip"]) == (
+        -0.1,
+        [],
+        None,
+    )
+    assert (found["anneal_lr"], found["track"], found["checkpoint_every_seconds"]) == (
+        False,
+        True,
+        120,
+    )
+
+
+def test_each_flag_has_its_comment_as_its_help(capsys):
+    assert run("dppo", "--help") == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "discount factor (a number from 0 to 1; default 0.99)" in text
+    assert "lower is more cautious" in text and "legacy" not in text
