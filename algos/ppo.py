@@ -3,7 +3,7 @@
 Schulman et al., 2017 (arXiv 1707.06347), with generalised advantage estimation (arXiv 1506.02438).
 Departures from the paper: observations, rewards and advantages are normalised, gradients are
 clipped, and a time limit is bootstrapped. Options add a KL target for the learning rate, a clip on
-rewards and a penalty on large actions.
+rewards and a penalty on large actions. Illegal actions are masked as in arXiv 2006.14171.
 
     python ppo.py --env-id BipedalWalker-v3
     python ppo.py --env-id HalfCheetah-v5 --time-budget 10m --run-dir runs/cheetah
@@ -37,6 +37,7 @@ import optax
 from jax import Array
 
 ALGORITHM = "ppo"
+SUPPORTS = ("masks", "cameras", "devices")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +79,14 @@ class Settings:
             f"{self.num_minibatches} minibatches. Choose a --num-minibatches that divides it.",
         )
 
+    def splits_over(self, devices: int) -> bool:
+        return self.num_envs * self.num_steps % (self.num_minibatches * devices) == 0
+
+    def useful_cores(self) -> int:
+        """With less work than this, a core spends its time waiting for the others."""
+        minibatch_size = self.num_envs * self.num_steps // self.num_minibatches
+        return min(self.num_envs // 32, minibatch_size // 256)
+
     def tied_to_weights(self) -> list[str]:
         """The settings without which trained weights would mean something else."""
         return ["hidden_sizes", "activation", "normalise_observations"]
@@ -93,13 +102,14 @@ class TimeStep(NamedTuple):
     action and carries the next episode's first observation: it is not `valid`.
     """
 
-    observation: Array
+    observation: Any
     reward: Array
     terminated: Array  # nothing more can be earned
     truncated: Array  # cut short, as by a time limit
     valid: Array
     game_over: Array  # done, but not when Atari only takes a life
     report: dict[str, Array]  # "return", "length" and info values, to be logged at game_over
+    action_mask: Array | None = None  # (envs, actions, choices): which are legal next
 
     @property
     def done(self) -> Array:
@@ -111,18 +121,38 @@ class EnvState(NamedTuple):
     last: TimeStep
 
 
+class Senses(NamedTuple):
+    """An observation that has images inside a Dict or a Tuple. Any other is a single array."""
+
+    vector: Any
+    images: tuple[Any, ...]
+
+
 class Spaces(Protocol):
     observation_shape: tuple[int, ...]  # of a float32 vector, or (height, width, channels) of uint8
-    has_images: bool
+    has_images: bool  # whether the whole observation is one image
+    image_shapes: list[tuple[int, ...]]  # of that, or of those beside the vector
     actor_inputs: np.ndarray | slice  # the parts of a vector that the actor may see
+    actor_images: list[int]  # and which of the images
+    layout: dict[Any, slice]  # where each key of a Dict lies in the vector
+    frames: int  # of --frame-stack. They lie along the last axis, the oldest first.
     action_size: int  # An action is a vector of indices, or of numbers whose bounds are -1 and 1.
     action_choices: np.ndarray | None  # how many, for each index
     bounded: np.ndarray  # which of the numbers have bounds
     action_space: Any  # the environment's own
+    has_goals: bool  # whether `judge` can give the reward for another goal
+    devices: int  # Each runs `iterate` on its share of the environments, which is its `num_envs`.
+
+    def split(self, observation: Any) -> Senses: ...  # any observation; either part may be empty
+    def zeros(self, batch: tuple[int, ...]) -> Any: ...  # blank observations
+    def newest_frame(self, observation: Any) -> Any: ...
 
 
 class Simulator(Spaces, Protocol):
     def step(self, state: EnvState, action: Array) -> EnvState: ...  # action: (envs, action_size)
+    def mean_over_devices(self, tree: Any, weight: Any = 1.0) -> Any: ...
+    def max_over_devices(self, value: Array) -> Array: ...
+    def judge(self, achieved: Array, goal: Array) -> tuple[Array, Array]: ...  # reward, is reached
 
 
 def masked_mean(values: Array, mask: Array) -> Array:
@@ -155,7 +185,7 @@ class Moments(NamedTuple):
         return jnp.clip((values - self.mean) / steady_deviation(self), -10, 10)
 
     def update(self, values: Array, valid: Array) -> Moments:
-        return merge_batch(self, values, valid)  # values: (*valid.shape, *mean.shape)
+        return merge_batch(self, values, valid)  # (*valid.shape, *mean.shape), on all devices
 
 
 Metrics = dict[str, Any]  # numbers to log, by name
@@ -248,17 +278,19 @@ class ImageEncoder(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """Observations (batch, ...) -> the policy, and values (batch,). Only the encoder is shared."""
+    """Observations (batch, ...) -> the policy, and values (batch,). Only encoders are shared."""
 
     settings: Settings
     env: Spaces
 
     @nn.compact
-    def __call__(self, observation: Array) -> tuple[Gaussian | Categorical, Array]:
-        features = ImageEncoder()(observation) if self.env.has_images else observation
+    def __call__(self, senses: Senses, mask: Array | None) -> tuple[Gaussian | Categorical, Array]:
+        encoded = [ImageEncoder()(image) for image in senses.images]
+        features = jnp.concatenate([senses.vector, *encoded], axis=-1)
         value = Perceptron(self.settings, 1, 1.0, name="critic")(features)[:, 0]
 
-        features = features[:, self.env.actor_inputs]
+        visible = [encoded[index] for index in self.env.actor_images]
+        features = jnp.concatenate([senses.vector[:, self.env.actor_inputs], *visible], axis=-1)
         actions, choices = self.env.action_size, self.env.action_choices
         if choices is None:
             mean = Perceptron(self.settings, actions, 0.01, name="actor")(features)
@@ -269,7 +301,8 @@ class ActorCritic(nn.Module):
         # Actions with fewer choices than the largest are padded with impossible ones.
         possible = np.arange(choices.max()) < choices[:, None]
         logits = Perceptron(self.settings, possible.size, 0.01, name="actor")(features)
-        logits = jnp.where(possible, logits.reshape(-1, *possible.shape), -1e9)
+        legal = possible if mask is None else mask
+        logits = jnp.where(legal, logits.reshape(-1, *possible.shape), -1e9)
         return Categorical(nn.log_softmax(logits)), value
 
 
@@ -290,7 +323,8 @@ class Learner(NamedTuple):
 
 
 class Batch(NamedTuple):
-    observation: Array
+    observation: Any
+    action_mask: Array | None  # as it was in the rollout
     action: Array
     log_probability: Array
     advantage: Array
@@ -314,18 +348,25 @@ def generalised_advantages(steps: TimeStep, values: Array, gamma: float, lambda_
     return jax.lax.scan(step_back, jnp.zeros_like(values[0]), (deltas, steps.done), reverse=True)[1]
 
 
+def standardise_advantages(env: Simulator, advantages: Array, valid: Array) -> Array:
+    """Those of one minibatch, of which each device has a part."""
+
+    def mean(values: Array) -> Array:
+        return env.mean_over_devices(masked_mean(values, valid), valid.sum())
+
+    centred = advantages - mean(advantages)
+    return centred / (jnp.sqrt(mean(centred**2)) + 1e-8)
+
+
 def ppo_loss(
     settings: Settings, policy: Gaussian | Categorical, value: Array, batch: Batch
 ) -> tuple[Array, Metrics]:
     """Equation 9 of the paper, negated, over the valid steps of a minibatch. value: (batch,)."""
     mean = partial(masked_mean, mask=batch.valid)
-    advantage = batch.advantage - mean(batch.advantage)
-    advantage = advantage / (jnp.sqrt(mean(advantage**2)) + 1e-8)
-
     log_ratio = policy.log_probability(batch.action) - batch.log_probability
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - settings.clip_coef, 1 + settings.clip_coef)
-    policy_loss = -mean(jnp.minimum(ratio * advantage, clipped_ratio * advantage))
+    policy_loss = -mean(jnp.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage))
     value_loss = 0.5 * mean((value - batch.value_target) ** 2)
     entropy = mean(policy.entropy())
 
@@ -357,8 +398,7 @@ def make_optimiser(settings: Settings) -> optax.GradientTransformation:
 
 
 def init_agent(settings: Settings, env: Spaces, key: Array) -> Agent:
-    observation = jnp.zeros((1, *env.observation_shape))
-    weights = ActorCritic(settings, env).init(key, observation)
+    weights = ActorCritic(settings, env).init(key, env.split(env.zeros((1,))), mask=None)
     return Agent(weights, Moments.empty(env.observation_shape[-1:]), Moments.empty(()))
 
 
@@ -372,11 +412,14 @@ def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> L
     )
 
 
-def predict(settings: Settings, env: Spaces, agent: Agent, observation: Array) -> Any:
+def predict(
+    settings: Settings, env: Spaces, agent: Agent, observation: Any, mask: Array | None = None
+) -> Any:
     """The policy and the value, for observations as the environment gives them."""
+    vector, images = env.split(observation)
     if settings.normalise_observations and not env.has_images:
-        observation = agent.observation_moments.standardise(observation)
-    return ActorCritic(settings, env).apply(agent.weights, observation)
+        vector = agent.observation_moments.standardise(vector)
+    return ActorCritic(settings, env).apply(agent.weights, Senses(vector, images), mask)
 
 
 def draw_noise(env: Spaces, shape: tuple[int, ...], key: Array) -> Array:
@@ -385,12 +428,19 @@ def draw_noise(env: Spaces, shape: tuple[int, ...], key: Array) -> Array:
     return jax.random.gumbel(key, (*shape, env.action_size, env.action_choices.max()))
 
 
-def act(settings: Settings, env: Spaces, agent: Agent, observation: Array, key: Any = None) -> Any:
+def act(
+    settings: Settings,
+    env: Spaces,
+    agent: Agent,
+    observation: Any,
+    key: Array | None = None,
+    action_mask: Array | None = None,
+) -> Array:
     """For evaluation: the most likely action, or with a key a sampled one."""
-    policy, _ = predict(settings, env, agent, observation)
+    policy, _ = predict(settings, env, agent, observation, action_mask)
     if key is None:
         return policy.mode()
-    return policy.sample(draw_noise(env, observation.shape[:1], key))
+    return policy.sample(draw_noise(env, policy.mode().shape[:1], key))
 
 
 def collect(
@@ -401,7 +451,7 @@ def collect(
     noises = draw_noise(env, shape, key)
 
     def step(state: EnvState, noise: Array) -> tuple[EnvState, tuple[Array, TimeStep]]:
-        policy, _ = predict(settings, env, agent, state.last.observation)
+        policy, _ = predict(settings, env, agent, state.last.observation, state.last.action_mask)
         action = policy.sample(noise)
         state = env.step(state, action)
         return state, (action, state.last)
@@ -443,24 +493,26 @@ def make_batch(
     settings: Settings,
     env: Spaces,
     agent: Agent,
-    first: Array,
+    previous: TimeStep,
     actions: Array,
     steps: TimeStep,
 ) -> Batch:
-    """Score a rollout that began at the observations `first`, in one pass through the network."""
-    observations = jnp.concatenate([first[None], steps.observation])
-    policies, values = jax.vmap(partial(predict, settings, env, agent))(observations)
-    policies = jax.tree.map(lambda array: array[:-1], policies)
+    """Score a rollout that followed the step `previous`, in one pass through the network."""
+    seen = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), previous, steps)
+    predict_all = jax.vmap(partial(predict, settings, env, agent))
+    policies, values = predict_all(seen.observation, seen.action_mask)
+    policies, acted_on = jax.tree.map(lambda array: array[:-1], (policies, seen))
     advantages = generalised_advantages(steps, values, settings.gamma, settings.gae_lambda)
     batch = Batch(
-        observation=observations[:-1],
+        observation=acted_on.observation,
+        action_mask=acted_on.action_mask,
         action=actions,
         log_probability=jax.vmap(type(policies).log_probability)(policies, actions),
         advantage=advantages,
         value_target=advantages + values[:-1],
         valid=steps.valid,
     )
-    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), batch)
+    return jax.tree.map(lambda array: array.reshape(steps.valid.size, *array.shape[2:]), batch)
 
 
 def deal_minibatches(settings: Settings, batch_size: int, key: Array) -> Array:
@@ -476,18 +528,21 @@ def deal_minibatches(settings: Settings, batch_size: int, key: Array) -> Array:
 
 
 def update(
-    settings: Settings, env: Spaces, learner: Learner, batch: Batch, spent: Array, key: Array
+    settings: Settings, env: Simulator, learner: Learner, batch: Batch, spent: Array, key: Array
 ) -> tuple[Learner, Metrics]:
     """Take a gradient step on every minibatch of every epoch."""
 
     def loss(weights: Weights, agent: Agent, minibatch: Batch) -> tuple[Array, Metrics]:
         agent = agent._replace(weights=weights)
-        policy, value = predict(settings, env, agent, minibatch.observation)
+        policy, value = predict(settings, env, agent, minibatch.observation, minibatch.action_mask)
         return ppo_loss(settings, policy, value, minibatch)
 
     def descend(learner: Learner, turn: Array) -> tuple[Learner, Metrics]:
-        agent, minibatch = learner.agent, jax.tree.map(lambda array: array[dealt[turn]], batch)
+        agent = learner.agent
+        minibatch = jax.tree.map(lambda array: array[dealt[turn]], batch)
+        minibatch = minibatch._replace(advantage=advantages[turn])
         gradients, metrics = jax.grad(loss, has_aux=True)(agent.weights, agent, minibatch)
+        gradients, metrics = env.mean_over_devices((gradients, metrics), minibatch.valid.sum())
         direction, state = make_optimiser(settings).update(gradients, learner.optimiser_state)
         kl = jnp.where(turn > 0, metrics["loss/approx_kl"], 0)  # The first is only rounding.
         rate = next_learning_rate(settings, learner.learning_rate, kl, spent)
@@ -495,6 +550,8 @@ def update(
         return learner._replace(agent=agent, optimiser_state=state, learning_rate=rate), metrics
 
     dealt = deal_minibatches(settings, len(batch.valid), key)
+    standardise = jax.vmap(partial(standardise_advantages, env))
+    advantages = standardise(batch.advantage[dealt], batch.valid[dealt])
     learner, metrics = jax.lax.scan(descend, learner, jnp.arange(len(dealt)))
     return learner, jax.tree.map(jnp.mean, metrics) | {"train/learning_rate": learner.learning_rate}
 
@@ -508,13 +565,14 @@ def iterate(
     state, (actions, steps) = collect(settings, env, learner.agent, state, action_key)
     learner, rewards = scale_rewards(settings, learner, previous, steps, spent)
     scaled_steps = steps._replace(reward=rewards)
-    batch = make_batch(settings, env, learner.agent, previous.observation, actions, scaled_steps)
+    batch = make_batch(settings, env, learner.agent, previous, actions, scaled_steps)
     learner, metrics = update(settings, env, learner, batch, spent, shuffle_key)
 
     # The statistics move last, so that the update saw the same inputs as the rollout.
     agent = learner.agent
     if not env.has_images:
-        moments = agent.observation_moments.update(batch.observation, batch.valid)
+        vectors = env.split(batch.observation).vector
+        moments = agent.observation_moments.update(vectors, batch.valid)
         agent = agent._replace(observation_moments=moments)
     return learner._replace(agent=agent, key=key), state, steps, metrics
 
@@ -633,12 +691,23 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #                is not finite is left out, and all are while an optional "updated" is false.
 #   act(settings, env: Spaces, agent, observations, key=None) -> actions, (batch, action_size):
 #                from env.actor_inputs alone. They are deterministic unless a key is given.
-# All four functions are compiled, so they are pure, and iterate keeps the learner's shapes.
+# Optional:
+#   SUPPORTS     which of these the file can do. A run that needs another is refused.
+#                "masks": act takes `action_mask` by keyword, and iterate heeds TimeStep's.
+#                "cameras": an observation may be Senses, which env.split gives for any.
+#                "devices": the learner has a `key`, and all that changes the agent goes through
+#                env.mean_over_devices or Moments.update. Settings may have splits_over(devices),
+#                to refuse a number, and useful_cores(), for how many a CPU uses unasked.
+#   init_memory(settings, env, size) -> memory: a pytree, for so many episodes at their start.
+#   act_with_memory(settings, env, agent, memory, observations, key=None) -> actions, memory:
+#                in place of act. The runtime passes the memory on, and resets it.
+#   Settings.relabels_goals    if true, env.judge is checked against every real reward.
+# All these functions are compiled, so they are pure, and iterate keeps the learner's shapes.
 # To refuse a setting or a task, they and check() call require(condition, sentence).
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 47aede5c47af 563b75c98696 8cd28b1610cf
+# Checksums: 0ce66045b8ba 20bf0e435d11 ea2dd951e4b9
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -702,6 +771,7 @@ from typing import (
 
 import gymnasium
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -710,6 +780,7 @@ from gymnasium.envs.registration import EnvSpec
 from jax import Array
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 from tqdm import tqdm
@@ -741,7 +812,9 @@ def require_at_most(settings: object, **limits: float) -> None:
         value = getattr(settings, name)
         values = value if isinstance(value, tuple | list) else [value]
         require(len(values) <= 16, f"{as_flag(name)} takes at most 16 values.")
-        require(max(values, default=0) <= limit, f"{as_flag(name)} is at most {limit:,}.")
+        require(
+            max(filter(None, values), default=0) <= limit, f"{as_flag(name)} is at most {limit:,}."
+        )
 
 
 def nearest_names(name: str, known: Iterable[str]) -> str:
@@ -749,6 +822,41 @@ def nearest_names(name: str, known: Iterable[str]) -> str:
     spellings = {each.lower(): each for each in known}
     matches = difflib.get_close_matches(name.lower(), spellings, n=3, cutoff=0)
     return ", ".join(spellings[match] for match in matches)
+
+
+# ---- exchange.py ---------------------------------------------------------------------------------
+# What the devices of one run tell each other. On a single device, none of it does anything.
+
+DEVICE_AXIS = "devices"
+
+
+def is_on_several_devices() -> bool:
+    """Whether the code that is being traced is one device's share of a run."""
+    return DEVICE_AXIS in jax.sharding.get_abstract_mesh().manual_axes
+
+
+def own_key(key: Array) -> Array:
+    """One for each device, from a key that they share."""
+    return jax.random.fold_in(key, jax.lax.axis_index(DEVICE_AXIS))
+
+
+def from_all_devices(tree: Any) -> Any:
+    """With a leading axis of devices. On a CPU each exchange is dear, so all goes in one."""
+    flat, restore = jax.flatten_util.ravel_pytree(tree)
+    return jax.vmap(restore)(jax.lax.all_gather(flat, DEVICE_AXIS))
+
+
+def mean_over_devices(tree: Any, weight: Any = 1.0) -> Any:
+    """Of means, each of which was taken over `weight` values."""
+    if not is_on_several_devices():
+        return tree
+    flat, restore = jax.flatten_util.ravel_pytree(tree)
+    totals = jax.lax.psum(weight * jnp.append(flat, 1.0), DEVICE_AXIS)
+    return restore(totals[:-1] / jnp.where(totals[-1] > 0, totals[-1], 1))
+
+
+def max_over_devices(value: Array) -> Array:
+    return jax.lax.pmax(value, DEVICE_AXIS) if is_on_several_devices() else value
 
 
 # ---- streams.py ----------------------------------------------------------------------------------
@@ -789,14 +897,23 @@ def steady_deviation(moments: Any) -> Array:
     return jnp.sqrt(jnp.where(is_constant, 1e36, variance) + 1e-36)
 
 
+def summarise(values: Array, counts: Array, variances: Array | None = None) -> tuple[Array, ...]:
+    """The count, mean and variance of values, or of groups with these means and variances."""
+    count = counts.sum()
+    weights = counts / jnp.maximum(count, 1)
+    average = partial(jnp.tensordot, weights, axes=counts.ndim, precision="highest")
+    first = values[(0,) * counts.ndim]  # Measured from this, a constant has no rounding error.
+    mean = first + average(values - first)
+    squares = (values - mean) ** 2
+    return count, mean, average(squares if variances is None else squares + variances)
+
+
 def merge_batch(moments: Any, values: Array, valid: Array) -> Any:
     """`Moments` with the valid ones of these values counted in, as in Chan et al., 1979."""
-    count = valid.sum()
-    weights = valid / jnp.maximum(count, 1)
-    average = partial(jnp.tensordot, weights, axes=valid.ndim, precision="highest")
-    first = values[(0,) * valid.ndim]  # Measured from this, a constant has no rounding error.
-    batch_mean = first + average(values - first)
-    batch_variance = average((values - batch_mean) ** 2)
+    count, batch_mean, batch_variance = summarise(values, valid)
+    if is_on_several_devices():
+        counts, means, variances = from_all_devices((count, batch_mean, batch_variance))
+        count, batch_mean, batch_variance = summarise(means, counts, variances)
 
     samples = moments.samples + count
     share = count / jnp.maximum(samples, 1)
@@ -908,6 +1025,7 @@ PASSWORD_NAME = re.compile(r"secret|passw(or)?d|passphrase|credential|(?<![a-z])
 KEY_NAME = re.compile(r"key$|tokens?$|api_?keys$|auth(?!or$)|cookie|bearer|key_?id$|(?<![a-z])dsn$")
 ADDRESS_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 ADDRESS_SECRET = re.compile(r"(?i)([?&][\w-]*(?:key|token|secret|password|sig\w*)=)[^&\s]+")
+TEXT_ARGUMENT = re.compile(r"""(\w+)(["']?\s*[=:]\s*)("[^"]*"|'[^']*')""")  # as a wrapper has them
 HOME_FOLDER = re.compile(r"""(?<![\w.:/~])(/root|/(home|Users)/[^/\s"']+)(?![\w.-])""")
 FOLDERS_FROM_ROOT = re.compile(r"""(?:(?<=file://)|(?<![\w.:/~]))(/[^/\s"']+)+(?=/)""")
 
@@ -922,7 +1040,13 @@ def is_secret(name: object, value: Any) -> bool:
     return bool(KEY_NAME.search(spelled)) and not isinstance(value, int | float)
 
 
+def mask_argument(match: re.Match) -> str:
+    name, sign, value = match.groups()
+    return f"{name}{sign}{MASK!r}" if is_secret(name, value) else match[0]
+
+
 def shareable_text(text: str) -> str:
+    text = TEXT_ARGUMENT.sub(mask_argument, text)
     text = ADDRESS_LOGIN.sub(MASK, text)
     text = ADDRESS_SECRET.sub(rf"\1{MASK}", text)
     if HOME_FOLDER.fullmatch(text.rstrip("/")):
@@ -1338,14 +1462,17 @@ class Flags(Settings):
     env_id: str = "BipedalWalker-v3"  # an envpool, Gymnasium or JAX id, or module:Id-v0
     env_backend: Literal["auto", "envpool", "gymnasium", "jax"] = "auto"  # auto prefers envpool
     env_kwargs: Json = dataclasses.field(default_factory=dict)  # arguments for the environment
-    env_wrappers: tuple[str, ...] = ()  # Gymnasium wrappers as module:Class, innermost first
+    env_wrappers: tuple[str, ...] = ()  # Gymnasium's module:Class(name=value), innermost first
     action_repeat: Count = 1  # repeat each action and sum the rewards, within an episode
     actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
+    frame_stack: Count = 1  # the networks see so many of the episode's last observations
+    action_masks: bool = True  # choose only legal actions, where the environment says which are
     async_envs: bool = False  # give each Gymnasium environment a process of its own
 
     # The run
     seed: Whole = 1  # seed of the learner and of all environments
     device: Literal["auto", "cpu", "gpu"] = "auto"  # where the learner runs
+    devices: Count | None = None  # split a JAX task over so many GPUs or cores; by default, as pays
     total_timesteps: Whole | None = None  # step budget, in whole iterations; the preset's, or 1e6
     time_budget: Seconds | None = None  # from launch, such as 90s or 2h; lifts the preset's steps
     exp_name: str = ALGORITHM  # a name for the run
@@ -1398,7 +1525,8 @@ class CommandFlags(Flags):
     resume_if_present: bool = False  # with --run-dir: start, go on, or find the run finished
 
 
-RUNTIME_LEGACY = {"legacy_spaces": True}  # as LEGACY is for the algorithm's own settings
+# As LEGACY is for the algorithm's own settings.
+RUNTIME_LEGACY = {"legacy_spaces": True, "action_masks": False}
 
 
 def wants_pictures(flags: Flags) -> bool:
@@ -1438,8 +1566,8 @@ def environment_seed(flags: Flags, resumed_at: int | None = None) -> int:
     return derive_seed(flags.seed, 2, resumed_at)
 
 
-# ---- spaces.py -----------------------------------------------------------------------------------
-# Every conversion between an environment's values and the networks'.
+# ---- space_parts.py ------------------------------------------------------------------------------
+# The leaves of a space: which there are, what they hold, and which are images.
 
 CATEGORY_SPACES = spaces.Discrete | spaces.MultiDiscrete
 SMALLEST_IMAGE_SIDE = 36  # from which the convolutions leave a pixel
@@ -1508,18 +1636,23 @@ def as_one_hots(space: Any, indices: Any) -> list[Any]:
     ]
 
 
-def find_actor_inputs(space: Any, actor_keys: tuple[str, ...]) -> np.ndarray | slice:
-    if not actor_keys:
-        return slice(None)
-    require(isinstance(space, spaces.Dict), "its observation is no Dict. Change --actor-keys")
-    keys = sorted(space)
-    names = [str(key) for key in keys]
-    require(
-        set(actor_keys) <= set(names),
-        f"its observation has the keys {keys}. Change --actor-keys",
-    )
-    sizes = [spaces.flatdim(space[key]) for key in keys]
-    return np.flatnonzero(np.repeat(np.isin(names, actor_keys), sizes))
+def numpy_of(array: Any) -> Any:
+    """The library that can work on it."""
+    return jnp if isinstance(array, Array) else np
+
+
+def narrow_type(dtype: np.dtype) -> str:
+    """The type that stands for this one in JAX."""
+    return dtype.name.replace("64", "32")
+
+
+# ---- actions.py ----------------------------------------------------------------------------------
+# An environment's actions and their masks, as the networks have them.
+
+MASK_KEY = "action_mask"
+MASK_KEYS = (MASK_KEY, "legal_action_mask")  # of a Dict or an info
+MASK_METHOD = "action_masks"
+IGNORE_MASKS = "or give --no-action-masks"
 
 
 class ActionScale(NamedTuple):
@@ -1533,8 +1666,6 @@ class ActionScale(NamedTuple):
 def find_action_scale(space: Any, starts_at_zero: bool) -> ActionScale:
     """A number without two bounds starts at 0, or else at the bound that is nearest to 0."""
     low, high = bounds(space)
-    if not isinstance(space, spaces.Box):
-        return ActionScale(centre=low, reach=1, bounded=np.ones(low.size, bool))
     low, high = np.array([low, high], np.result_type(low, np.float32))
     bounded = (space.bounded_below & space.bounded_above).ravel()
     bounded &= np.maximum(-low, high) < np.float32(1e18)  # Some write infinity as 3e38.
@@ -1549,77 +1680,250 @@ def find_action_scale(space: Any, starts_at_zero: bool) -> ActionScale:
     )
 
 
-def narrow_type(dtype: np.dtype) -> str:
-    """The type that stands for this one in JAX."""
-    return dtype.name.replace("64", "32")
+def mask_key_in(names: Any) -> str | None:
+    return next((key for key in MASK_KEYS if key in names), None)
 
 
-class SpaceMap:
-    """The vocabulary's Spaces, without a simulator. On NumPy's arrays it keeps their 64 bits."""
+class ActionMap:
+    """Where there is a mask, `mask_source` says in words where it comes from."""
 
-    def __init__(
-        self, observation_space: Any, action_space: Any, flags: Flags | None = None
-    ) -> None:
-        self.flags = flags or Flags()
-        self.observation_space = observation_space
-        self.action_space = action_space
-
+    def __init__(self, observation_space: Any, action_space: Any, flags: Flags) -> None:
         require_supported("action", action_space)
+        self.action_space = action_space
         self.low, self.high = bounds(action_space)
-        self.scale = find_action_scale(action_space, self.flags.legacy_spaces)
+        is_dict = isinstance(observation_space, spaces.Dict)
+        may_be_masked = flags.action_masks and is_dict and action_space.dtype.kind != "f"
+        self.mask_key = mask_key_in(observation_space.keys()) if may_be_masked else None
+        self.mask_source = f"observation[{self.mask_key!r}]" if self.mask_key else None
+
+        self.action_choices: Any = None
+        if isinstance(action_space, spaces.Box) and not self.mask_key:
+            self.scale = find_action_scale(action_space, flags.legacy_spaces)
+        else:  # Whole numbers with a mask are choices too.
+            self.scale = ActionScale(centre=self.low, reach=1, bounded=np.ones(self.low.size, bool))
+            self.action_choices = self.high.astype(int) - self.low + 1
         self.bounded = self.scale.bounded
-        self.action_size = self.low.size
-        is_continuous = isinstance(action_space, spaces.Box)
-        self.action_choices = None if is_continuous else self.high - self.low + 1
+        self.may_have_mask = flags.action_masks and self.action_choices is not None
 
-        self.has_images = self.find_images()
-        self.actor_inputs = find_actor_inputs(observation_space, self.flags.actor_keys)
-        batch_of_one = gymnasium.vector.utils.create_empty_array(observation_space)
-        self.blank = jax.tree.map(lambda array: array[0], batch_of_one)  # an observation of zeros
-        self.observation_shape: tuple[int, ...] = self.encode(self.blank).shape
+        # A mask over all combinations of an action's parts makes one choice of them.
+        self.joint_sizes = None
+        if self.mask_key and self.is_joint(observation_space[self.mask_key].shape):
+            self.joint_sizes = self.action_choices
+            self.action_choices = np.prod(self.joint_sizes, keepdims=True)
+        self.action_size = self.low.size if self.joint_sizes is None else 1
 
-    def find_images(self) -> bool:
-        whole = self.observation_space
-        most_axes = 3 if self.flags.legacy_spaces else 4
-        for name, space, _ in parts(whole, whole):
-            require_supported(name, space)
-            require(
-                space is whole or not is_image(space, most_axes),
-                f"its {name} is an image. Add --env-wrappers to make it the whole observation",
-            )
-        return is_image(whole, most_axes)
-
-    def encode(self, observation: Any, batch: tuple[int, ...] = ()) -> Any:
-        """One observation, or a batch of this shape, as the networks see it."""
-        leaves = parts(self.observation_space, observation)
-        for name, space, value in leaves:
-            if value.size != math.prod(batch + space.shape):
-                raise UsageError(f"its {name} has the shape {value.shape}, not {space.shape}")
-        if self.has_images:
-            return as_image(self.observation_space, observation, batch)
-
-        vectors = []
-        for name, space, value in leaves:
-            numbers = value.reshape(*batch, -1)
-            if isinstance(space, CATEGORY_SPACES):
-                vectors += as_one_hots(space, numbers)
-            elif name in self.flags.observation_origin:
-                vectors.append(numbers - np.array(self.flags.observation_origin[name]))
-            else:
-                vectors.append(numbers)
-        numpy = leaves[0].value.__array_namespace__()
-        return numpy.concatenate(vectors, axis=-1, dtype=np.float32)
+    def is_joint(self, mask_shape: tuple[int, ...] | None) -> bool:
+        sizes = tuple(self.action_choices)
+        return len(sizes) > 1 and mask_shape == sizes != (len(sizes), max(sizes))
 
     def decode(self, action: Any) -> Any:
         """From the networks' (batch, action_size) to actions inside the environment's space."""
-        numpy = action.__array_namespace__()
+        numpy = numpy_of(action)
         space = self.action_space
+        if self.joint_sizes is not None:
+            strides = self.action_choices // np.cumprod(self.joint_sizes)
+            action = action // strides % self.joint_sizes
         action = self.scale.centre + self.scale.reach * action
         action = numpy.minimum(numpy.maximum(action, self.low), self.high)
         if space.dtype.kind != "f":
             action = action.round()
         dtype = space.dtype if numpy is np else narrow_type(space.dtype)
         return action.reshape(-1, *space.shape).astype(dtype)
+
+    def indices_of(self, action: Any) -> np.ndarray:
+        """The reverse of `decode`, for one action that is made of choices."""
+        indices = np.ravel(action).astype(int) - self.low
+        if self.joint_sizes is None:
+            return indices
+        return np.array([np.ravel_multi_index(tuple(indices), self.joint_sizes)])
+
+    def encode_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> Any:
+        """Its numbers as (*batch, actions, choices). It may have the choices of an action's parts
+        one after another, or a row for each part, or be a tuple of those rows."""
+        if isinstance(mask, tuple | list) and mask:
+            rows = [numpy_of(row).reshape(row, (*batch, -1)) for row in mask]
+            mask = numpy_of(rows[0]).concatenate(rows, axis=-1)
+        mask = numpy_of(mask).asarray(mask)
+        choices = self.action_choices
+        possible = np.arange(choices.max()) < choices[:, None]
+        shape = mask.shape[len(batch) :]
+        size = math.prod(shape) if mask.dtype.kind in "biuf" else 0
+        if size == possible.size and (len(choices) == 1 or shape[-1] == choices.max()):
+            return mask.reshape(*batch, *possible.shape) * possible
+        if size == choices.sum() and size in shape:
+            places = np.cumsum(possible).reshape(possible.shape) - 1
+            return mask.reshape(*batch, size)[..., places] * possible
+        raise UsageError(
+            f"its action mask is {mask.dtype} of shape {shape}, which does not fit "
+            f"{self.action_space!s:.80}. Make it {choices.sum()} booleans, {IGNORE_MASKS}"
+        )
+
+    def find_mask(self, observation: Any, info: dict[str, Any], batch: tuple[int, ...]) -> Any:
+        """That of a step, encoded. One that is missing allows nothing."""
+        if self.mask_key:
+            return self.encode_mask(observation[self.mask_key], batch)
+        if key := mask_key_in(info):
+            return self.encode_mask(info[key], batch)
+        return np.zeros((*batch, self.action_size, self.action_choices.max()), bool)
+
+
+def is_sound_mask(mask: Any) -> Any:
+    """Whether it is of 0 and 1, and leaves each action a choice. mask: (..., actions, choices)."""
+    is_binary = ((mask == 0) | (mask == 1)).all(axis=(-2, -1))
+    return is_binary & mask.any(axis=-1).all(axis=-1)
+
+
+def is_legal(action: Any, mask: Any) -> Any:
+    """action: (..., actions), of indices. mask: (..., actions, choices)."""
+    chosen = action[..., None] == np.arange(mask.shape[-1])
+    return (chosen & (mask != 0)).any(axis=-1).all(axis=-1)
+
+
+def random_actions(mapping: ActionMap, noise: Any, mask: Any) -> Any:
+    """From noise between 0 and 1, (batch, action_size). With a mask, they are legal."""
+    if mapping.action_choices is None:
+        return 2 * noise - 1
+    if mask is None:
+        return (noise * mapping.action_choices).astype("int32")
+    legal_so_far = mask.cumsum(axis=-1)
+    return (legal_so_far > noise[..., None] * legal_so_far[..., -1:]).argmax(axis=-1)
+
+
+# ---- spaces.py -----------------------------------------------------------------------------------
+# An environment's observations, as the networks see them.
+
+
+def members_of(space: Any) -> dict[Any, Any]:
+    """Those of a Dict or a Tuple, in the order in which the networks see them."""
+    if isinstance(space, spaces.Dict):
+        return {key: space[key] for key in sorted(space)}
+    return dict(enumerate(space)) if isinstance(space, spaces.Tuple) else {}
+
+
+def require_actor_keys(space: Any, actor_keys: tuple[str, ...]) -> None:
+    require(isinstance(space, spaces.Dict), "its observation is no Dict. Change --actor-keys")
+    require(
+        set(actor_keys) <= set(map(str, space)),
+        f"its observation has the keys {sorted(space)}. Change --actor-keys",
+    )
+
+
+class SpaceMap(ActionMap):
+    """The vocabulary's Spaces, without a simulator. On NumPy's arrays it keeps their 64 bits."""
+
+    has_goals = False
+    devices = 1
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        flags: Flags | None = None,
+        mask_source: str | None = None,
+    ) -> None:
+        self.flags = flags or Flags()
+        super().__init__(observation_space, action_space, self.flags)
+        self.mask_source = self.mask_source or (mask_source if self.may_have_mask else None)
+        self.observation_space = observation_space
+        for name, space, _ in parts(observation_space, observation_space):
+            require_supported(name, space)
+        self.frames = self.flags.frame_stack
+        self.has_images = not members_of(observation_space) and self.is_image(observation_space)
+
+        batch_of_one = gymnasium.vector.utils.create_empty_array(observation_space)
+        self.blank = jax.tree.map(lambda array: array[0], batch_of_one)  # an observation of zeros
+        self.blank_frame = self.encode(self.blank)
+        self.has_cameras = isinstance(self.blank_frame, Senses)
+        seen = self.zeros(())
+        self.observation_shape: tuple[int, ...] = (seen.vector if self.has_cameras else seen).shape
+        self.image_shapes = [image.shape for image in self.split(seen).images]
+        if self.mask_key:
+            self.encode_mask(self.blank[self.mask_key])  # which refuses a wrong shape
+
+        self.layout: dict[Any, slice] = {}
+        self.actor_inputs: Any = slice(None)
+        self.actor_images = list(range(len(self.image_shapes)))
+        self.lay_out()
+
+    def is_image(self, space: Any) -> bool:
+        return is_image(space, most_axes=3 if self.flags.legacy_spaces else 4)
+
+    def lay_out(self) -> None:
+        """Find each member's place in the vector, and what the actor may see."""
+        owners: list[str] = []  # the member behind each number of one frame
+        cameras: list[str] = []  # and behind each image
+        width = self.split(self.blank_frame).vector.size
+        # Counted from the end, a slice fits both one frame and the newest of several.
+        shift = width if self.frames > 1 else 0
+        for key, member in members_of(self.observation_space).items():
+            start = len(owners)
+            for _, leaf, _ in parts(member, member):
+                if self.is_image(leaf):
+                    cameras.append(str(key))
+                else:
+                    owners += [str(key)] * spaces.flatdim(leaf)
+            if len(owners) > start:
+                self.layout[key] = slice(start - shift, len(owners) - shift or None)
+        if seen := self.flags.actor_keys:
+            require_actor_keys(self.observation_space, seen)
+            self.actor_inputs = np.flatnonzero([owner in seen for owner in owners * self.frames])
+            self.actor_images = [index for index, owner in enumerate(cameras) if owner in seen]
+
+    def encode(self, observation: Any, batch: tuple[int, ...] = ()) -> Any:
+        """One observation, or a batch of this shape, as a frame for the networks."""
+        leaves = parts(self.observation_space, observation)
+        vectors = []
+        images = []
+        for name, space, value in leaves:
+            if value.size != math.prod(batch + space.shape):
+                raise UsageError(f"its {name} has the shape {value.shape}, not {space.shape}")
+            numbers = value.reshape(*batch, -1)
+            if self.is_image(space):
+                images.append(as_image(space, value, batch))
+            elif isinstance(space, CATEGORY_SPACES):
+                vectors += as_one_hots(space, numbers)
+            elif name in self.flags.observation_origin:
+                vectors.append(numbers - np.array(self.flags.observation_origin[name]))
+            else:
+                vectors.append(numbers)
+        if self.has_images:
+            return images[0]
+        numpy = numpy_of(leaves[0].value)
+        vectors = vectors or [numpy.zeros((*batch, 0), np.float32)]
+        vector = numpy.concatenate(vectors, axis=-1, dtype=np.float32)
+        return Senses(vector, tuple(images)) if images else vector
+
+    def split(self, observation: Any) -> Senses:
+        """Any observation as a vector and images. Either may be empty."""
+        if self.has_images:
+            return Senses(np.zeros((*observation.shape[:-3], 0), "float32"), (observation,))
+        return observation if isinstance(observation, Senses) else Senses(observation, ())
+
+    def zeros(self, batch: tuple[int, ...]) -> Any:
+        """Observations in the form that the networks get."""
+
+        def stacked(frame: np.ndarray) -> np.ndarray:
+            *sides, width = frame.shape
+            return np.zeros((*batch, *sides, width * self.frames), frame.dtype)
+
+        return jax.tree.map(stacked, self.blank_frame)
+
+    def newest_frame(self, observation: Any) -> Any:
+        def newest(stack: Any, frame: np.ndarray) -> Any:
+            return stack[..., stack.shape[-1] - frame.shape[-1] :]
+
+        return jax.tree.map(newest, observation, self.blank_frame)
+
+    def add_frame(self, observation: Any, frame: Any, goes_on: Any) -> Any:
+        """Frames lie along the last axis, the oldest first. An episode's first fills them all."""
+
+        def shift_in(stack: Any, new: Any) -> Any:
+            numpy = numpy_of(new)
+            shifted = numpy.concatenate([stack[..., new.shape[-1] :], new], axis=-1)
+            filled = numpy.concatenate([new] * self.frames, axis=-1)
+            return numpy.where(goes_on.reshape(-1, *[1] * (new.ndim - 1)), shifted, filled)
+
+        return frame if self.frames == 1 else jax.tree.map(shift_in, observation, frame)
 
 
 # ---- stored_spaces.py ----------------------------------------------------------------------------
@@ -1686,7 +1990,7 @@ def have_same_actions(first: SpaceMap, second: SpaceMap) -> bool:
     """Whether each output of a network stands for the same action in both."""
     if (first.action_choices is None) != (second.action_choices is None):
         return False
-    if not np.array_equal(first.bounded, second.bounded):
+    if first.action_size != second.action_size or not np.array_equal(first.bounded, second.bounded):
         return False
     pairs = [(first.scale.centre, second.scale.centre), (first.scale.reach, second.scale.reach)]
     slack = 1e-5 * np.abs(first.scale.reach)  # One may have its bounds in 64 bits.
@@ -1706,6 +2010,8 @@ def layout_of(space: Any) -> list[tuple[str, int, list[int]]]:
 def have_same_observations(first: SpaceMap, second: SpaceMap) -> bool:
     """A plain vector may stand for a space with parts, as one simulator's does for another's."""
     if first.observation_shape != second.observation_shape:
+        return False
+    if first.image_shapes != second.image_shapes:
         return False
     both = [first.observation_space, second.observation_space]
     if any(isinstance(space, spaces.Box) for space in both):
@@ -1729,6 +2035,15 @@ def require_same_meaning(trained: SpaceMap, played: SpaceMap, whose: str) -> Non
         f"{whose} does not fit this task: it learned to act in {one_line(trained.action_space)}, "
         f"and its actions would mean something else in {one_line(played.action_space)}. A wrapper "
         "can give the task the actions that it had.",
+    )
+
+
+def require_same_masks(trained: SpaceMap, played: SpaceMap, whose: str) -> None:
+    """A policy that was never allowed an illegal action has not learned to avoid one."""
+    require(
+        played.mask_source or not (trained.mask_source and played.flags.action_masks),
+        f"{whose} has a mask from {trained.mask_source}, and {played.flags.env_id} on "
+        f"{played.flags.env_backend} has none. Give it one, or give --no-action-masks.",
     )
 
 
@@ -1804,6 +2119,11 @@ LARGEST_VALUE = 1e19  # float32 cannot square more
 # Keys of a report that are notes on a single step, and no part of an episode's record.
 STRAY_NOTE = "value outside its space"
 BROKEN_NOTE = "ended on a value that is not finite"
+MASK_NOTE = "has an unsound mask"
+MASK_CLAUSE = (
+    "its action mask allowed no action in mid-episode, or was missing, or was not of 0 and 1. "
+    f"End the episode where nothing is legal, {IGNORE_MASKS}"
+)
 
 
 class RawStep(NamedTuple):
@@ -1852,13 +2172,14 @@ def find_strays(mapping: SpaceMap, observation: Any, size: int) -> Any:
     return strays
 
 
-def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str]) -> TimeStep:
-    """On NumPy's arrays or JAX's. `keys` says which info values go into the report."""
+def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str], mask: Any = None) -> TimeStep:
+    """On NumPy's arrays or JAX's. `keys` says which info values go into the report.
+
+    An encoded `mask` stands in for the one that the step itself has.
+    """
     numpy = raw.reward.__array_namespace__()
     batch = raw.reward.shape[:1]
     require((raw.reward.size,) == batch, "its reward is no single number")
-    if "action_mask" in raw.info:
-        warn_once("The environment's action_mask is ignored: any action may be chosen.")
     reward = raw.reward.ravel().astype("float32")
     terminated = raw.terminated.ravel().astype(bool)
     truncated = raw.truncated.ravel().astype(bool)
@@ -1874,9 +2195,16 @@ def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str]) -> TimeStep
         report[STRAY_NOTE] = numpy.where(done, -np.inf, strays).astype("float32")
     # Physics that blows up may end its episode. The value of a terminal observation is unused.
     if not mapping.has_images:
-        is_broken = terminated & ~(abs(observation) < LARGEST_VALUE).all(axis=1)
-        observation = numpy.where(is_broken[:, None], 0, observation)
+        vector, images = mapping.split(observation)
+        is_broken = terminated & ~(abs(vector) < LARGEST_VALUE).all(axis=1)
+        vector = numpy.where(is_broken[:, None], 0, vector)
+        observation = Senses(vector, images) if images else vector
         report[BROKEN_NOTE] = is_broken.astype("float32")
+    if mapping.mask_source:
+        mask = mapping.find_mask(raw.observation, raw.info, batch) if mask is None else mask
+        is_sound = is_sound_mask(mask)
+        report[MASK_NOTE] = (~is_sound & ~done).astype("float32")
+        mask = (mask != 0) | ~is_sound[:, None, None]  # An episode's last may be empty.
     return TimeStep(
         observation=observation,
         reward=reward,
@@ -1885,13 +2213,15 @@ def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str]) -> TimeStep
         valid=numpy.ones_like(done),
         game_over=done,
         report=report,
+        action_mask=mask,
     )
 
 
-def first_raw_step(observation: Any, size: int, info: dict[str, Any] | None = None) -> RawStep:
-    """What a reset gives, in the form of a step."""
+def first_raw_step(observation: Any, size: int, info: dict[str, Any]) -> RawStep:
+    """What a reset gives, in the form of a step. Of its info, only a mask counts."""
     zeros = np.zeros(size)
-    return RawStep(observation, reward=zeros, terminated=zeros, truncated=zeros, info=info or {})
+    masks = {key: info[key] for key in MASK_KEYS if key in info}
+    return RawStep(observation, reward=zeros, terminated=zeros, truncated=zeros, info=masks)
 
 
 class Magnitudes(NamedTuple):
@@ -1900,14 +2230,18 @@ class Magnitudes(NamedTuple):
     observation: Any
     reward: Any
     stray: Any
+    unsound_masks: Any
 
     @staticmethod
     def of(steps: TimeStep) -> Magnitudes:
         strays = steps.report.get(STRAY_NOTE)
+        masks = steps.report.get(MASK_NOTE)
+        seen = steps.observation
         return Magnitudes(
-            observation=abs(steps.observation).sum(),
+            observation=abs(seen.vector if isinstance(seen, Senses) else seen).sum(),
             reward=abs(steps.reward).sum(),
             stray=-np.inf if strays is None else strays.max(),
+            unsound_masks=0.0 if masks is None else masks.sum(),
         )
 
     def check(self, observation_space: Any) -> None:
@@ -1918,10 +2252,150 @@ class Magnitudes(NamedTuple):
                 raise FaultFound(f"gave a {kind} {name}")
         if self.stray > -math.inf:
             raise FaultFound(f"gave the observation {self.stray:g}, outside {observation_space},")
+        require(not self.unsound_masks, MASK_CLAUSE)
+
+
+# ---- goals.py ------------------------------------------------------------------------------------
+# A task's reward as a function of two goals, and the check that it is the reward that it gives.
+
+GOAL_KEYS = ("achieved_goal", "desired_goal")
+NUDGE = 1e-4  # of a distance, which float32 can move across a threshold
+NO_HINDSIGHT = "or give --her-goals 0"
+
+GoalFunction = Callable[[Any, Any], Any]  # of two batches of goals, which gives (batch,)
+Judge = Callable[[Array, Array], tuple[Array, Array]]  # the same, for a reward and being reached
+
+
+def has_goal_keys(space: Any) -> bool:
+    if not isinstance(space, spaces.Dict) or not set(GOAL_KEYS) <= space.keys():
+        return False
+    achieved, desired = (space[key] for key in GOAL_KEYS)
+    return isinstance(achieved, spaces.Box | spaces.MultiBinary) and achieved.shape == desired.shape
+
+
+def make_judge(reward_of: GoalFunction, has_ended: GoalFunction | None) -> Judge:
+    """Unless the task says, a goal is reached where it pays as much as a perfect match."""
+
+    def judge(achieved: Any, goal: Any) -> tuple[Any, Any]:
+        numpy = numpy_of(achieved)
+        reward = numpy.asarray(reward_of(achieved, goal), "float32")
+        if has_ended:
+            return reward, numpy.asarray(has_ended(achieved, goal), bool)
+        return reward, reward >= numpy.asarray(reward_of(goal, goal), "float32")
+
+    return judge
+
+
+def with_two_arguments(method: Callable, params: Any = None) -> Callable:
+    """Gymnasium's takes an info too, and gets an empty one. A JAX task's may take its params."""
+    names = list(inspect.signature(method).parameters)
+    third = [] if len(names) == 2 else [params if names[2:3] == ["params"] else {}]
+    return lambda achieved, goal: method(achieved, goal, *third)
+
+
+class BatchedMethod:
+    """Calls a method with a whole batch, once that has been seen to give what single calls give."""
+
+    def __init__(self, method: Callable) -> None:
+        self.method = with_two_arguments(method)
+        self.takes_batches: bool | None = None
+
+    def in_turn(self, achieved: np.ndarray, goal: np.ndarray) -> np.ndarray:
+        return np.array(list(map(self.method, achieved, goal))).reshape(len(goal))
+
+    def __call__(self, achieved: np.ndarray, goal: np.ndarray) -> np.ndarray:
+        if self.takes_batches:
+            return np.reshape(self.method(achieved, goal), len(goal))
+        expected = self.in_turn(achieved, goal)
+        if self.takes_batches is None and len(np.unique(expected)) > 1:  # or a constant would pass
+            try:
+                at_once = np.reshape(self.method(achieved, goal), len(goal))
+                self.takes_batches = np.allclose(at_once, expected)
+            except Exception:  # It may fail in any way, since it was never meant for batches.
+                self.takes_batches = False
+        return expected
+
+
+def judge_on_host(judge: Judge, space: Any, note_fault: Callable[[Exception], None]) -> Judge:
+    """One in NumPy, for compiled code. It gets goals in the type that their space declares."""
+
+    def on_host(achieved: Array, goal: Array) -> tuple[Any, Any]:
+        both: Any = [np.array(each, space.dtype) for each in (achieved, goal)]
+        try:
+            return judge(*both)
+        except Exception as error:
+            note_fault(error)
+            return np.zeros(len(goal), "float32"), np.zeros(len(goal), bool)
+
+    def in_compiled_code(achieved: Array, goal: Array) -> tuple[Array, Array]:
+        shapes = tuple(jax.ShapeDtypeStruct(goal.shape[:1], dtype) for dtype in ("float32", bool))
+        return jax.pure_callback(on_host, shapes, achieved, goal)
+
+    return in_compiled_code
+
+
+class GoalMismatch(NamedTuple):
+    """The step of a rollout at which the reward function was furthest off."""
+
+    excess: Array  # over what rounding explains
+    given: Array
+    computed: Array
+    unexplained_successes: Array  # which ended an episode, though the goal was not seen as reached
+
+    @staticmethod
+    def of(env: Simulator, previous: TimeStep, steps: TimeStep) -> GoalMismatch:
+        """A task that moves its goal may pay for the one before the step, or the one after."""
+        achieved, desired = (env.layout[key] for key in GOAL_KEYS)
+        vectors = env.split(steps.observation).vector
+        earlier = jnp.concatenate([env.split(previous.observation).vector[None], vectors[:-1]])
+        goals = jnp.stack([vectors[..., desired], earlier[..., desired]])
+        stretches = np.array([1, 1 - NUDGE, 1 + NUDGE], "float32").reshape(3, 1, 1, 1, 1)
+        nudged = vectors[..., achieved] + (stretches - 1) * (vectors[..., achieved] - goals)
+        rewards, reached = env.judge(nudged, jnp.broadcast_to(goals, nudged.shape))
+
+        outside = jnp.maximum(
+            rewards.min(axis=0) - steps.reward, steps.reward - rewards.max(axis=0)
+        )
+        excess = outside.min(axis=0) - NUDGE * (1 + abs(steps.reward))
+        excess = jnp.where(steps.valid, excess, 0).ravel()
+        worst = excess.argmax()
+        has_won = steps.terminated & (steps.report["is_success"] > 0)
+        return GoalMismatch(
+            excess=excess[worst],
+            given=steps.reward.ravel()[worst],
+            computed=rewards[0, 0].ravel()[worst],
+            unexplained_successes=jnp.sum(has_won & ~reached.any(axis=(0, 1))),
+        )
+
+    def check(self) -> None:
+        require(
+            self.excess <= 0,
+            f"it gave the reward {self.given:g} where its compute_reward gives {self.computed:g}, "
+            f"so other goals would get wrong rewards. Make the two agree, {NO_HINDSIGHT}",
+        )
+        require(
+            not self.unexplained_successes,
+            "its episodes end on a success that its reward does not show, so other goals would not "
+            f"end them. Add compute_terminated(achieved_goal, desired_goal, info), {NO_HINDSIGHT}",
+        )
 
 
 # ---- user_code.py --------------------------------------------------------------------------------
 # The modules that settings name: importing them, finding their files, and hashing them.
+
+FROM_PYTHON = "from-python"  # in place of a module, for an object that a run can name but not store
+
+
+class GivenObject(NamedTuple):
+    value: Any
+    digest: str  # which tells it from another of its name
+
+
+GIVEN_OBJECTS: dict[str, GivenObject] = {}  # by from-python:name, while `jitrl.train` runs
+
+
+def is_from_python(name: str) -> bool:
+    return name.startswith(f"{FROM_PYTHON}:")
 
 
 def search_working_folder() -> None:
@@ -1932,6 +2406,13 @@ def search_working_folder() -> None:
 
 def import_name(name: str, remedy: str = "Install it, or put it in this folder.") -> Any:
     """A module, or module:attribute."""
+    if is_from_python(name):
+        require(
+            name in GIVEN_OBJECTS,
+            f"{name.partition(':')[2]} was given from Python, and a run cannot store it. Give it "
+            "to jitrl.train again, as env= or in env_wrappers=.",
+        )
+        return GIVEN_OBJECTS[name].value
     search_working_folder()
     try:
         return pkgutil.resolve_name(name if ":" in name else f"{name}:")
@@ -1939,9 +2420,28 @@ def import_name(name: str, remedy: str = "Install it, or put it in this folder."
         raise UsageError(f"Cannot import {name} ({error}). {remedy}") from error
 
 
-def wrapper_path(wrapper: str) -> str:
-    """module:Class, which may also be written module.Class."""
-    return wrapper if ":" in wrapper else ":".join(wrapper.rsplit(".", 1))
+class WrapperCall(NamedTuple):
+    path: str  # module:Class
+    arguments: list[Any]
+    options: dict[str, Any]
+
+
+def read_wrapper(text: str) -> WrapperCall:
+    """From module:Class or module.Class, and any literals in brackets. Nothing is evaluated."""
+    name, bracket, rest = text.strip().partition("(")
+    path = name.strip() if ":" in name else ":".join(name.strip().rsplit(".", 1))
+    try:
+        call: Any = ast.parse(f"wrapper({rest if bracket else ')'}", mode="eval").body
+        if not isinstance(call.func, ast.Name) or not all(each.arg for each in call.keywords):
+            raise ValueError("it is no single call")
+        arguments = [ast.literal_eval(each) for each in call.args]
+        options = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(
+            f"The arguments of the wrapper {path} must be Python literals, as in "
+            "'module:Class(size=4, mode=\"zero\")', with quotes around the whole."
+        ) from error
+    return WrapperCall(path, arguments, options)
 
 
 def locate_module(module: str) -> list[Path]:
@@ -2005,25 +2505,41 @@ def hash_own_modules(modules: Iterable[str]) -> dict[str, str]:
 # ---- trust.py ------------------------------------------------------------------------------------
 # A run folder is data. What its settings name is checked before it is imported or called.
 
-NAMING_SETTINGS = ("env_id", "eval_env_id", "env_wrappers", "env_kwargs", "eval_env_kwargs")
-
 
 def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, dict | list | tuple | set):
         for part in value.values() if isinstance(value, dict) else value:
             yield from texts_in(part)
 
 
+def classes_named(settings: Record) -> Iterator[tuple[str, str]]:
+    """Each setting that names something to be called, with that name."""
+    for setting in ("env_id", "eval_env_id"):
+        for text in texts_in(settings.get(setting)):
+            yield setting, text
+    for text in texts_in(settings.get("env_wrappers")):
+        yield "env_wrappers", read_wrapper(text).path
+
+
+def arguments_in(settings: Record) -> Iterator[tuple[str, str]]:
+    """Each text that an environment or a wrapper is handed, with its setting."""
+    for setting in ("env_kwargs", "eval_env_kwargs"):
+        for text in texts_in(settings.get(setting)):
+            yield setting, text
+    for call in map(read_wrapper, texts_in(settings.get("env_wrappers"))):
+        for text in texts_in([call.arguments, call.options]):
+            yield "env_wrappers", text
+
+
 def modules_named(settings: Record) -> Iterator[tuple[str, str, str]]:
     """Each setting that has a module:name in it, with that text and its module."""
-    for setting in NAMING_SETTINGS:
-        for text in texts_in(settings.get(setting)):
-            path = wrapper_path(text) if setting == "env_wrappers" else text
-            is_argument = setting.endswith("kwargs")
-            if ":" in path and (not is_argument or re.fullmatch(r"[\w.]+:[\w.]+", path)):
-                yield setting, path, path.partition(":")[0]
+    arguments = arguments_in(settings)
+    handed = [(name, text) for name, text in arguments if re.fullmatch(r"[\w.]+:[\w.]+", text)]
+    for setting, path in [*classes_named(settings), *handed]:
+        if ":" in path and not is_from_python(path):
+            yield setting, path, path.partition(":")[0]
 
 
 def is_run_or_grid(folder: Path) -> bool:
@@ -2048,13 +2564,13 @@ def is_environment_class(found: Any) -> bool:
     return inspect.isclass(found) and hasattr(found, "reset") and hasattr(found, "step")
 
 
-def is_of_its_kind(setting: str, path: str) -> bool:
+def is_of_its_kind(setting: str, path: str, is_argument: bool) -> bool:
     """A Gymnasium id is no attribute of its module, and is made by the registry."""
-    if setting == "env_wrappers":
+    if setting == "env_wrappers" and not is_argument:
         found = import_name(path)
         return inspect.isclass(found) and issubclass(found, gymnasium.Env)
     module, _, name = path.rpartition(":")
-    if setting.endswith("kwargs") or not hasattr(import_name(module), name.partition(".")[0]):
+    if is_argument or not hasattr(import_name(module), name.partition(".")[0]):
         return True
     return name in gymnasium.registry or is_environment_class(import_name(path))
 
@@ -2062,6 +2578,7 @@ def is_of_its_kind(setting: str, path: str) -> bool:
 def require_trusted(run: Path, stored: Record, given: Record) -> None:
     """Refuse the code that stored settings would bring in, unless the user has named it too."""
     named = {module for _, _, module in modules_named(given)}
+    called = list(classes_named(stored))
     for setting, path, module in modules_named(stored):
         if module in named:
             continue
@@ -2070,9 +2587,10 @@ def require_trusted(run: Path, stored: Record, given: Record) -> None:
         is_program = module.partition(".")[0] in sys.stdlib_module_names or "__main__" in module
         require(not is_program, f"{opening}, which is no environment's module. {remedy}")
         require(not came_with_run(module, run), f"{opening}, which came with it. {remedy}")
-        require(is_of_its_kind(setting, path), f"{opening}, which is no such class. {remedy}")
-    for setting in {"env_kwargs", "eval_env_kwargs"} & stored.keys():
-        for text in set(texts_in(stored[setting])) - set(texts_in(given)):
+        is_right = is_of_its_kind(setting, path, is_argument=(setting, path) not in called)
+        require(is_right, f"{opening}, which is no such class. {remedy}")
+    for setting, text in arguments_in(stored):
+        if text not in [*texts_in(given), *(each for _, each in arguments_in(given))]:
             # A simulator may unpickle the files that it is pointed to.
             is_stored_file = os.path.exists(text) and lies_in_stored_folder(Path(text).absolute())
             remedy = f"If you trust it, give it yourself with {as_flag(setting)}."
@@ -2126,8 +2644,14 @@ class Source(Protocol):
         """Refuse, before anything is built, a task that this source is known to get wrong."""
         return None
 
-    def reset(self, seed: int) -> tuple[Any, Any]:
-        """The simulator's part of an EnvState, and the observations as the library gives them."""
+    def find_mask_source(self, seed: int) -> str | None:
+        """Where masks come from, in words, if there are any outside the observation."""
+
+    def find_judge(self) -> Judge | None:
+        """The task's reward as a function of two goals, if it has that."""
+
+    def reset(self, seed: int) -> tuple[Any, RawStep]:
+        """The simulator's part of an EnvState, and what the library gives, with any mask."""
 
     def step(self, simulator: Any, action: Array, active: Array | None) -> tuple[Any, TimeStep]:
         """Inside compiled code. Environments that are not `active` stay as they are."""
@@ -2261,11 +2785,28 @@ class EnvpoolSource(Source):
             "times softer. envpool 1.2.7 has the real one, and needs Python 3.12 or later.",
         )
 
-    def reset(self, seed: int) -> tuple[EnvpoolState, Any]:
+    def find_mask_source(self, seed: int) -> str | None:
+        key = mask_key_in([name.removeprefix("info:") for name in self.envs.spec.state_array_spec])
+        return f"info[{key!r}]" if key else None
+
+    def find_judge(self) -> Judge | None:
+        """envpool offers no such function. Fetch's is a distance, as its config says."""
+        if not self.mapping.flags.env_id.startswith("Fetch"):
+            return None
+        config = self.envs.config
+
+        def reward_of(achieved: Array, goal: Array) -> Array:
+            distance = jnp.linalg.norm(achieved - goal, axis=-1)
+            is_far = distance > config["distance_threshold"]
+            return -1.0 * is_far if config["reward_type"] == "sparse" else -distance
+
+        return make_judge(reward_of, has_ended=None)
+
+    def reset(self, seed: int) -> tuple[EnvpoolState, RawStep]:
         """envpool takes its seed once, when it is made."""
         overdue: Any = np.zeros(self.num_envs, bool) if self.ends_episodes else None
-        observation, _ = self.envs.reset()
-        return EnvpoolState(self.handle, overdue), observation
+        observation, info = self.envs.reset()
+        return EnvpoolState(self.handle, overdue), first_raw_step(observation, self.num_envs, info)
 
     def step_all(self, handle: Array, action: Array) -> tuple[Array, RawStep]:
         with jax.enable_x64(True):
@@ -2381,10 +2922,34 @@ def require_no_statistics(env: Any) -> None:
         env = env.env
 
 
+class MaskInInfo(gymnasium.Wrapper):
+    """Keeps a Dict's mask in sight, whatever later wrappers make of the observation."""
+
+    def __init__(self, env: gymnasium.Env, key: str) -> None:
+        super().__init__(env)
+        self.key = key
+
+    def reset(self, **arguments: Any) -> tuple[Any, Record]:
+        observation, info = self.env.reset(**arguments)
+        return observation, info | {MASK_KEY: observation[self.key]}
+
+    def step(self, action: Any) -> Any:
+        observation, *rest, info = self.env.step(action)
+        return observation, *rest, info | {MASK_KEY: observation[self.key]}
+
+
 class TidyCopy(gymnasium.Wrapper):
     """Gives only what its space declares and the info to log, and hands on a fault as data."""
 
-    def __init__(self, spec: EnvSpec, flags: Flags, options: Record, seed: int, parent: int):
+    def __init__(
+        self,
+        spec: EnvSpec,
+        wrappers: list[Callable],
+        flags: Flags,
+        options: Record,
+        seed: int,
+        parent: int,
+    ) -> None:
         self.is_worker = os.getpid() != parent
         if self.is_worker:  # SIGTERM is for the run, and for this copy's own children.
             seed_global_streams(seed)
@@ -2393,8 +2958,11 @@ class TidyCopy(gymnasium.Wrapper):
         unchecked = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
         env = gymnasium.make(unchecked, **options)
         self.episode_limit = env.spec and env.spec.max_episode_steps
-        for wrapper in flags.env_wrappers:
-            env = import_name(wrapper_path(wrapper))(env)
+        key = mask_key_in(getattr(env.observation_space, "spaces", ()))
+        if wrappers and key and flags.action_masks:
+            env = MaskInInfo(env, key)
+        for wrapper in wrappers:
+            env = wrapper(env)
             self.episode_limit = env.spec and env.spec.max_episode_steps
         super().__init__(env)
         if not flags.resume:  # A run that began with such a wrapper may go on as it was.
@@ -2402,12 +2970,31 @@ class TidyCopy(gymnasium.Wrapper):
         self.mapping = SpaceMap(env.observation_space, env.action_space, flags)
         self.repeats = flags.action_repeat
         self.keys = info_keys(flags)
+        self.mask_source: str | None = None  # once it has given one
+
+    def read_mask(self, observation: Any, info: Record) -> Record:
+        """An info with its mask, encoded, or an empty one."""
+        mapping = self.mapping
+        if not mapping.may_have_mask:
+            return {}
+        if mapping.mask_key:
+            mask = observation[mapping.mask_key]
+        elif self.env.has_wrapper_attr(MASK_METHOD):
+            self.mask_source = f"{MASK_METHOD}()"
+            mask = self.env.get_wrapper_attr(MASK_METHOD)()
+        elif (key := mask_key_in(info)) and info[key] is not None:
+            self.mask_source = f"info[{key!r}]"
+            mask = info[key]
+        else:
+            return {}
+        return {MASK_KEY: mapping.encode_mask(mask).astype("float32")}
 
     def reset(self, **arguments: Any) -> tuple[Any, Record]:
         try:
             result = self.env.reset(**arguments)
             require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM_CLAUSE)
-            return tidy_observation(self.mapping, result[0]), {}
+            observation, info = result
+            return tidy_observation(self.mapping, observation), self.read_mask(observation, info)
         except BaseException as error:
             return self.mapping.blank, {FAULT_KEY: tuple(describe_fault(error))}
 
@@ -2418,10 +3005,9 @@ class TidyCopy(gymnasium.Wrapper):
             if not math.isnan(value):
                 is_sum = name != key
                 numbers[name] = value + (numbers.get(name, 0) if is_sum else 0)
-        if "action_mask" in info:
-            numbers["action_mask"] = 1
 
     def repeat_action(self, action: Any) -> RawStep:
+        """Until the episode ends, or the action is no longer legal."""
         total = 0.0
         numbers: Record = {}
         for _ in range(self.repeats):
@@ -2432,13 +3018,18 @@ class TidyCopy(gymnasium.Wrapper):
             if info:
                 self.note_info(info, numbers)
             if terminated or truncated:
+                masks = {}
+                break
+            masks = self.read_mask(observation, info)
+            is_repeated = masks and self.repeats > 1
+            if is_repeated and not is_legal(self.mapping.indices_of(action), masks[MASK_KEY]):
                 break
         return RawStep(
             observation=tidy_observation(self.mapping, observation),
             reward=total,
             terminated=bool(terminated),
             truncated=bool(truncated),
-            info=numbers,
+            info=numbers | masks,
         )
 
     def step(self, action: Any) -> RawStep:
@@ -2455,28 +3046,43 @@ class TidyCopy(gymnasium.Wrapper):
             end_processes(psutil.Process().children())
 
 
-# ---- sources/gymnasium_source.py -----------------------------------------------------------------
-# Gymnasium: a vector of environments in Python, called back from compiled code.
+# ---- sources/gymnasium_making.py -----------------------------------------------------------------
+# From an id and some wrappers to a vector of Gymnasium environments.
 
-FAR_FROM_ZERO = 1e4  # From here on, float32 blurs the small changes in a value.
-SAME_STEP_KEYS = {"final_obs", "final_observation", "terminal_observation"}
-NEXT_STEP_CLAUSE = (
-    "its vector must reset in the step after an episode ends (AutoresetMode.NEXT_STEP)"
-)
+
+def is_environment_maker(env_id: str) -> bool:
+    """Whether module:Name is a class, or was given from Python, and so is in no registry."""
+    if is_from_python(env_id):
+        return callable(import_name(env_id))
+    module, _, name = env_id.rpartition(":")
+    found: Any = getattr(import_name(module), name, None) if module else None
+    is_class = inspect.isclass(found) and issubclass(found, gymnasium.Env)
+    return is_class and name not in gymnasium.registry
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    module, _, name = env_id.rpartition(":")
-    if module:
-        import_name(module)
-    return gymnasium.spec(name)
+    if is_environment_maker(env_id):
+        return EnvSpec("Unregistered", entry_point=import_name(env_id))
+    return gymnasium.spec(env_id.rpartition(":")[2])
+
+
+def wrap(wrapper: Callable, arguments: list[Any], options: Record, env: Any) -> Any:
+    return wrapper(env, *arguments, **options)
+
+
+def makers_of_copies(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> list[Callable]:
+    wrappers: list[Callable] = [
+        partial(wrap, import_name(call.path), call.arguments, call.options)
+        for call in map(read_wrapper, flags.env_wrappers)
+    ]
+    return [
+        partial(TidyCopy, spec, wrappers, flags, options, seed + index, os.getpid())
+        for index in range(flags.num_envs)
+    ]
 
 
 def make_copies(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> Any:
-    makers = [
-        partial(TidyCopy, spec, flags, options, seed + index, os.getpid())
-        for index in range(flags.num_envs)
-    ]
+    makers = makers_of_copies(spec, flags, seed, options)
     if not flags.async_envs:
         return gymnasium.vector.SyncVectorEnv(makers, copy=False)
     with hiding_signals():  # They are spawned, since a fork would copy the locks of JAX's threads.
@@ -2488,6 +3094,23 @@ def make_native_vector(spec: EnvSpec, flags: Flags, options: Record) -> Any:
         options = {"reward_clipping": False} | options
     with hiding_signals():
         return gymnasium.make_vec(spec, flags.num_envs, **options)
+
+
+# ---- sources/gymnasium_source.py -----------------------------------------------------------------
+# Gymnasium: a vector of environments in Python, called back from compiled code.
+
+FAR_FROM_ZERO = 1e4  # From here on, float32 blurs the small changes in a value.
+SAME_STEP_KEYS = {"final_obs", "final_observation", "terminal_observation"}
+NEXT_STEP_CLAUSE = (
+    "its vector must reset in the step after an episode ends (AutoresetMode.NEXT_STEP)"
+)
+LATE_MASK_CLAUSE = f"its step gives an action mask, but its reset none. Add one, {IGNORE_MASKS}"
+
+
+def raise_fault_in(info: Any) -> None:
+    require(isinstance(info, dict), "its vector must give one info, a dict of arrays")
+    if FAULT_KEY in info:
+        raise FaultFound(*next(filter(None, info[FAULT_KEY])))
 
 
 class GymnasiumSource(Source):
@@ -2527,13 +3150,17 @@ class GymnasiumSource(Source):
         self.actions: queue.SimpleQueue[np.ndarray | None] = queue.SimpleQueue()
         self.answers: queue.SimpleQueue[TimeStep] = queue.SimpleQueue()
         self.error: BaseException | None = None
+        self.unused_reset: dict[int, Any] = {}  # by its seed: one that was made to look for a mask
+        self.make_copy = makers_of_copies(spec, flags, seed, options)[0]
+        self.judged_copy: Any = None  # in this process, where the vector's own are not
 
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:
         module = env_id.rpartition(":")[0]
         if not module:
             return gymnasium.registry
-        import_name(module)
+        if is_environment_maker(env_id):
+            return [env_id]
         return [f"{module}:{name}" for name in gymnasium.registry]
 
     @staticmethod
@@ -2542,6 +3169,8 @@ class GymnasiumSource(Source):
 
     @staticmethod
     def modules_behind(env_id: str) -> list[str]:
+        if is_from_python(env_id):
+            return []
         spec = find_spec(env_id)
         makers = filter(None, [spec.entry_point, spec.vector_entry_point])
         return [
@@ -2552,37 +3181,78 @@ class GymnasiumSource(Source):
     def tidy_native(self, raw: RawStep) -> RawStep:
         """What each single copy does for itself."""
         batch = (self.num_envs,)
+        info = raw.info
+        if self.mapping.mask_source == f"{MASK_METHOD}()":
+            info = info | {MASK_KEY: np.asarray(getattr(self.envs.unwrapped, MASK_METHOD)())}
         return RawStep(
             observation=tidy_observation(self.mapping, raw.observation, batch),
             reward=tidy_array("reward", REWARD_SPACE, raw.reward, batch),
             terminated=np.asarray(raw.terminated),
             truncated=np.asarray(raw.truncated),
-            info=raw.info,
+            info=info,
         )
 
     def take(self, raw: RawStep) -> TimeStep:
-        require(isinstance(raw.info, dict), "its vector must give one info, a dict of arrays")
-        if FAULT_KEY in raw.info:
-            raise FaultFound(*next(filter(None, raw.info[FAULT_KEY])))
-        if self.is_native:
-            raw = self.tidy_native(raw)
+        is_overlooked = self.mapping.may_have_mask and not self.mapping.mask_source
+        require(not (is_overlooked and mask_key_in(raw.info)), LATE_MASK_CLAUSE)
         step = make_step(self.mapping, raw, self.keys)
         Magnitudes.of(step).check(self.mapping.observation_space)
         return step
 
-    def reset(self, seed: int) -> tuple[None, Any]:
+    def reset_vector(self, seed: int) -> RawStep:
         result = self.envs.reset(seed=seed)
         require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM_CLAUSE)
         observation, info = result
-        faults = {FAULT_KEY: info[FAULT_KEY]} if FAULT_KEY in info else {}
-        self.last = self.take(first_raw_step(observation, self.num_envs, faults))
-        return None, tidy_observation(self.mapping, observation, (self.num_envs,))
+        raise_fault_in(info)
+        return first_raw_step(observation, self.num_envs, info)
+
+    def find_mask_source(self, seed: int) -> str | None:
+        if self.is_native and hasattr(self.envs.unwrapped, MASK_METHOD):
+            return f"{MASK_METHOD}()"
+        first = self.unused_reset[seed] = self.reset_vector(seed)
+        if not self.is_native:
+            return self.envs.call("mask_source")[0]
+        key = mask_key_in(first.info)
+        return f"info[{key!r}]" if key else None
+
+    def find_judge(self) -> Judge | None:
+        if self.is_native:
+            task = self.envs.unwrapped
+        elif self.mapping.flags.async_envs:
+            task = self.judged_copy = self.make_copy()
+        else:
+            task = self.envs.envs[0]
+
+        def for_batches(name: str) -> Any:
+            if self.is_native:
+                return BatchedMethod(getattr(task, name)) if hasattr(task, name) else None
+            return (
+                BatchedMethod(task.get_wrapper_attr(name)) if task.has_wrapper_attr(name) else None
+            )
+
+        def note_fault(error: Exception) -> None:
+            self.error = error
+
+        if not (reward_of := for_batches("compute_reward")):
+            return None
+        judge = make_judge(reward_of, for_batches("compute_terminated"))
+        return judge_on_host(judge, self.mapping.observation_space["achieved_goal"], note_fault)
+
+    def reset(self, seed: int) -> tuple[None, RawStep]:
+        first = self.unused_reset.pop(seed, None) or self.reset_vector(seed)
+        self.unused_reset.clear()
+        if self.is_native:
+            first = self.tidy_native(first)
+        self.last = self.take(first)
+        return None, first
 
     def step_vector(self, action: np.ndarray) -> TimeStep:
         observation, reward, terminated, truncated, info = self.envs.step(
             self.mapping.decode(action)
         )
-        step = self.take(RawStep(observation, reward, terminated, truncated, info))
+        raise_fault_in(info)
+        raw = RawStep(observation, reward, terminated, truncated, info)
+        step = self.take(self.tidy_native(raw) if self.is_native else raw)
         if self.is_mode_unknown:  # A step that only resets pays nothing, and ends nothing.
             has_played = self.last.done & ((step.reward != 0) | step.done)
             require(not (has_played.any() or SAME_STEP_KEYS & info.keys()), NEXT_STEP_CLAUSE)
@@ -2590,14 +3260,18 @@ class GymnasiumSource(Source):
 
     def try_out(self, seed: int) -> None:
         """This also finds the values that are measured from an origin."""
-        _, observation = self.reset(seed)
-        for name, space, value in parts(self.mapping.observation_space, observation):
+        _, first = self.reset(seed)
+        goals = [f"observation[{key!r}]" for key in GOAL_KEYS]  # They are compared with each other.
+        for name, space, value in parts(self.mapping.observation_space, first.observation):
             values = value.reshape(self.num_envs, -1).astype(float)
             is_far = abs(values).min(axis=0) > FAR_FROM_ZERO
-            if isinstance(space, spaces.Box) and is_far.any():
+            if isinstance(space, spaces.Box) and is_far.any() and name not in goals:
                 self.mapping.flags.observation_origin[name] = (is_far * values[0]).tolist()
         if not hasattr(self.envs, "state_dict"):  # What a vector remembers must be of training.
-            self.step_vector(np.zeros((self.num_envs, self.mapping.action_size), "int8"))
+            action = np.zeros((self.num_envs, self.mapping.action_size), "int8")
+            if self.mapping.mask_source:
+                action = random_actions(self.mapping, action, self.last.action_mask)
+            self.step_vector(action)
 
     def step_on_host(self, action: np.ndarray) -> TimeStep:
         """Compiled code cannot be left midway. After a fault or a signal, no step is valid."""
@@ -2650,9 +3324,12 @@ class GymnasiumSource(Source):
 
     def load_state(self, state: Any) -> None:
         self.envs.load_state_dict(state)
+        self.unused_reset.clear()
 
     def close(self) -> None:
         """After losing a worker, Gymnasium's own close would raise, or wait for ever."""
+        if self.judged_copy:
+            self.judged_copy.close()
         vector = self.envs.unwrapped
         is_async = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
         is_in_a_call = is_async and vector._state.name != "DEFAULT"
@@ -2671,6 +3348,10 @@ TRIAL_STEPS = 2100  # for which a user's class is played at random: two episodes
 JAX_PROTOCOL = (
     "step must return observation, state, reward, terminated, truncated, info, reset at an "
     "episode's end, and keep info['final_observation']. jitrl.envs.episodes does all that"
+)
+INFO_MASK_CLAUSE = (
+    "its action mask is only in the info of a step, so an episode's first action would have none. "
+    f"Put it in a Dict observation, or add the method {MASK_METHOD}(state), {IGNORE_MASKS}"
 )
 
 
@@ -2788,7 +3469,40 @@ class JaxSource(Source):
 
     @staticmethod
     def modules_behind(env_id: str) -> list[str]:
-        return [find_jax_class(env_id).__module__]
+        return [] if is_from_python(env_id) else [find_jax_class(env_id).__module__]
+
+    def own_state(self, task: Any) -> Any:
+        """The one that the user's code made, where jitrl.envs.episodes has wrapped it."""
+        return self.env.own_state(task) if hasattr(self.env, "own_state") else task
+
+    def find_mask_source(self, seed: int) -> str | None:
+        if hasattr(self.env, MASK_METHOD):
+            return f"{MASK_METHOD}(state)"
+        start = self.start_all.eval_shape(seed, size=self.num_envs)
+        name = mask_key_in(dir(self.own_state(start.task)))
+        return f"state.{name}" if name else None
+
+    def mask_of(self, observation: Any, task: Any, size: int) -> Any:
+        """For the action that this state is about to get, or None."""
+        if not self.mapping.mask_source:
+            return None
+        state = self.own_state(task)
+        if self.mapping.mask_key:
+            mask = observation[self.mapping.mask_key]
+        elif method := getattr(self.env, MASK_METHOD, None):
+            params = [self.params] if len(inspect.signature(method).parameters) > 1 else []
+            mask = jax.vmap(lambda one: method(one, *params))(state)
+        else:
+            mask = getattr(state, str(mask_key_in(dir(state))))
+        return self.mapping.encode_mask(mask, (size,))
+
+    def find_judge(self) -> Judge | None:
+        def for_batches(name: str) -> Any:
+            method = getattr(self.env, name, None)
+            return method and jax.vmap(with_two_arguments(method, self.params))
+
+        reward_of = for_batches("compute_reward")
+        return reward_of and make_judge(reward_of, for_batches("compute_terminated"))
 
     def start(self, seed: Array, size: int) -> JaxState:
         keys = jax.random.split(jax.random.PRNGKey(seed), size + 1)
@@ -2797,52 +3511,62 @@ class JaxSource(Source):
         observation, task = result
         return JaxState(keys[0], task, observation, has_ended=jnp.zeros(size, bool))
 
-    def reset(self, seed: int) -> tuple[JaxState, Any]:
+    def reset(self, seed: int) -> tuple[JaxState, RawStep]:
         simulator = self.start_all(seed, size=self.num_envs)
-        return simulator, simulator.observation
+        mask = self.mask_of(simulator.observation, simulator.task, self.num_envs)
+        return simulator, first_raw_step(simulator.observation, self.num_envs, {MASK_KEY: mask})
 
     def step(
         self, simulator: JaxState, action: Array, active: Array | None
     ) -> tuple[JaxState, TimeStep]:
         keys = jax.random.split(simulator.key, len(action) + 1)
+        step_keys = keys[1:]
+        if is_on_several_devices():
+            step_keys = jax.random.split(own_key(keys[1]), len(action))
         step_all = jax.vmap(self.env.step, (0, 0, 0, None))
-        result = step_all(keys[1:], simulator.task, self.mapping.decode(action), self.params)
+        result = step_all(step_keys, simulator.task, self.mapping.decode(action), self.params)
         require(len(result) == 6, f"its step returns {len(result)} values. {JAX_PROTOCOL}")
         observation, task, reward, terminated, truncated, info = result
         has_final = "final_observation" in (info or ())
         require(has_final, f"it gives no final_observation. {JAX_PROTOCOL}")
         held = (simulator.observation, simulator.task)
         require(keeps_its_form(held, (observation, task)), "its shapes or types change in a step")
+        is_overlooked = self.mapping.may_have_mask and not self.mapping.mask_source
+        require(not (is_overlooked and mask_key_in(info)), INFO_MASK_CLAUSE)
 
         done = jnp.logical_or(terminated, truncated).ravel()
         seen = select(done, info["final_observation"], observation)
         seen = select(simulator.has_ended, simulator.observation, seen)
-        step = make_step(
-            self.mapping, RawStep(seen, reward, terminated, truncated, info), self.keys
-        )
+        raw = RawStep(seen, reward, terminated, truncated, info)
 
         is_paused = jnp.zeros_like(done) if active is None else ~active
         observation, task = select(simulator.has_ended | is_paused, held, (observation, task))
         has_ended = jnp.where(is_paused, simulator.has_ended, done & ~simulator.has_ended)
+        step = make_step(self.mapping, raw, self.keys, self.mask_of(observation, task, len(action)))
         return JaxState(keys[0], task, observation, has_ended), step
 
     def try_out(self, seed: int) -> None:
         """A user's class is played at random, to see that it resets itself."""
         if ":" not in self.mapping.flags.env_id:
             return
-        choices = self.mapping.action_choices
-        noise = np.random.default_rng(0).random((TRIAL_STEPS, 1, self.mapping.action_size))
-        actions: Any = 2 * noise - 1 if choices is None else np.floor(noise * choices)
+        noises: Any = np.random.default_rng(0).random((TRIAL_STEPS, 1, self.mapping.action_size))
 
-        def play(simulator: JaxState, action: Array) -> tuple[JaxState, tuple[Array, Array]]:
+        def digest(frame: Any) -> Array:
+            """An image would take too much room, and counts by its rows' sums."""
+            vector, images = self.mapping.split(frame)
+            return jnp.hstack([vector, *(image.sum(axis=(2, 3)) for image in images)])
+
+        def play(simulator: JaxState, noise: Array) -> tuple[JaxState, tuple[Array, Array]]:
+            mask = self.mask_of(simulator.observation, simulator.task, size=1)
+            action = random_actions(self.mapping, noise, mask)
             following, step = self.step(simulator, action, None)
-            return following, (step.observation, step.done & ~simulator.has_ended)
+            return following, (digest(step.observation), step.done & ~simulator.has_ended)
 
         start = self.start_all(0, size=1)
-        seen, done = jax.device_get(jax.lax.scan(play, start, actions)[1])
+        seen, done = jax.device_get(jax.lax.scan(play, start, noises)[1])
         ends = np.flatnonzero(done[:-1])
         if ends.size and ends[0] > 0:
-            first = self.mapping.encode(jax.device_get(start.observation), (1,))
+            first = digest(self.mapping.encode(jax.device_get(start.observation), (1,)))
             stays_put = (seen[ends] == seen[ends + 1]).all() and (seen[ends] != first).any()
             ends_at_once = len(ends) > 10 and np.diff(ends).max() == 2
             require(
@@ -2900,6 +3624,9 @@ class SimulatorState(NamedTuple):
 class Environment(SpaceMap):
     """`num_envs` copies of a task, stepped together inside compiled code."""
 
+    mean_over_devices = staticmethod(mean_over_devices)
+    max_over_devices = staticmethod(max_over_devices)
+
     def __init__(self, flags: Flags, seed: int, pictures: bool = False) -> None:
         self.env_id = flags.env_id
         self.num_envs = flags.num_envs
@@ -2917,16 +3644,33 @@ class Environment(SpaceMap):
                 options["render_mode"] = "rgb_array"
             self.source = SOURCES[flags.env_backend](flags, seed, options)
         mapping = self.source.mapping
-        super().__init__(mapping.observation_space, mapping.action_space, flags)
+        with contextlib.ExitStack() as unless_opened, self.blaming("during a reset"):
+            unless_opened.callback(self.close)
+            if mapping.may_have_mask and not mapping.mask_source:
+                mapping.mask_source = self.source.find_mask_source(seed)
+            # A repeat's reward is a sum, which no two goals explain.
+            may_judge = has_goal_keys(mapping.observation_space) and flags.action_repeat == 1
+            self.goal_judge = self.source.find_judge() if may_judge else None
+            unless_opened.pop_all()
+        self.has_goals = self.goal_judge is not None
+        super().__init__(
+            mapping.observation_space, mapping.action_space, flags, mapping.mask_source
+        )
 
     def __str__(self) -> str:
         shape = " x ".join(map(str, self.observation_shape))
         seen = f"an image of {shape} through the CNN" if self.has_images else f"a vector of {shape}"
         if isinstance(self.actor_inputs, np.ndarray):
             seen += f" ({len(self.actor_inputs)} for the actor)"
+        for index, image in enumerate(self.image_shapes if self.has_cameras else []):
+            seen += f", an image of {' x '.join(map(str, image))}"
+            seen += "" if index in self.actor_images else " (not for the actor)"
+        if self.frames > 1:
+            seen += f" over {self.frames} frames"
+        mask = f" masked by {self.mask_source}" if self.mask_source else ""
         limit = self.source.episode_limit
         ending = f"an episode limit of {limit}" if limit else "no episode limit"
-        return f"{seen}, actions in {one_line(self.action_space)}, {ending}"
+        return f"{seen}, actions in {one_line(self.action_space)}{mask}, {ending}"
 
     def blaming(self, when: str, refusal: str | None = None) -> contextlib.AbstractContextManager:
         return blaming(self.env_id, when, refusal)
@@ -2944,20 +3688,29 @@ class Environment(SpaceMap):
             self.source.raise_fault()
             magnitudes.check(self.observation_space)
 
-    def first_observations(self) -> Any:
-        """Of a reset, as the environment itself gives them."""
+    def judge(self, achieved: Array, goal: Array) -> tuple[Array, Array]:
+        """The reward, and whether the goal is reached. (..., goal size), twice -> (...), twice."""
+        assert self.goal_judge is not None
+        shape = (-1, *self.observation_space["achieved_goal"].shape)
+        with self.blaming("as its reward was compiled"):
+            reward, reached = self.goal_judge(achieved.reshape(shape), goal.reshape(shape))
+        return reward.reshape(goal.shape[:-1]), reached.reshape(goal.shape[:-1])
+
+    def first_step(self) -> RawStep:
+        """Of a reset, as the environment itself gives it."""
         with self.blaming("during a reset"):
             return self.source.reset(self.seed)[1]
 
     def reset(self, seed: int | None = None) -> EnvState:
         with self.blaming("during a reset"):
-            source, observation = self.source.reset(self.seed if seed is None else seed)
-            raw = first_raw_step(jax.device_get(observation), self.num_envs)
-            step = make_step(self, raw, self.keys)
+            source, raw = self.source.reset(self.seed if seed is None else seed)
+            step = make_step(self, jax.device_get(raw), self.keys)
             Magnitudes.of(step).check(self.observation_space)
         zeros: Any = np.zeros(self.num_envs, "float32")
+        valid = zeros.astype(bool)
         first = step._replace(
-            valid=zeros.astype(bool),
+            observation=self.add_frame(self.zeros(valid.shape), step.observation, valid),
+            valid=valid,
             report=step.report | {"length": zeros},
         )
         return EnvState(SimulatorState(source, dict.fromkeys(self.totals, zeros)), first)
@@ -2972,11 +3725,15 @@ class Environment(SpaceMap):
         return merged
 
     def repeat_action(self, source: Any, last: TimeStep, action: Array) -> tuple[Any, TimeStep]:
-        """--action-repeat steps as one. An environment waits once its episode has ended."""
+        """--action-repeat steps as one. An environment waits once its episode has ended, or
+        once the action is no longer legal."""
 
         def repeat(index: int, so_far: tuple[Any, TimeStep]) -> tuple[Any, TimeStep]:
             source, before = so_far
-            active = (index == 0) | (~last.done & ~before.done)
+            goes_on = ~last.done & ~before.done
+            if self.mask_source:
+                goes_on &= is_legal(action, before.action_mask)
+            active = (index == 0) | goes_on
             source, now = self.source.step(source, action, active)
             now = now._replace(
                 reward=before.reward + now.reward,
@@ -2986,6 +3743,7 @@ class Environment(SpaceMap):
 
         unknown = jnp.full_like(last.reward, jnp.nan)
         nothing_yet = last._replace(
+            observation=self.newest_frame(last.observation),
             reward=jnp.zeros_like(last.reward),
             report={name: unknown for name in last.report if name != "length"},
         )
@@ -3026,13 +3784,14 @@ class Environment(SpaceMap):
         valid = ~state.last.done & raw.valid
         report, remainders = self.extend_reports(state, raw, valid)
         step = TimeStep(
-            observation=raw.observation,
+            observation=self.add_frame(state.last.observation, raw.observation, valid),
             reward=jnp.where(valid, raw.reward, 0),
             terminated=raw.terminated & valid,
             truncated=raw.truncated & valid,
             valid=valid,
             game_over=raw.game_over & valid,
             report=report,
+            action_mask=raw.action_mask,
         )
         return EnvState(SimulatorState(source, remainders), step)
 
@@ -3168,6 +3927,72 @@ def announce_evaluation(episodes: list[Metrics], step: int, counted: set[str]) -
     return metrics
 
 
+# ---- acting.py -----------------------------------------------------------------------------------
+# A file's policy behind one function, whichever optional parts of the contract it has.
+
+SUPPORTED = frozenset(NAMES_ABOVE.get("SUPPORTS", ()))
+HAS_MEMORY = "act_with_memory" in NAMES_ABOVE
+
+
+def require_support(part: str, need: str, remedy: str) -> None:
+    require(part in SUPPORTED, f'{need}, and this file\'s SUPPORTS has no "{part}". {remedy}')
+
+
+def require_playable(env: SpaceMap) -> None:
+    name = env.flags.env_id
+    if env.mask_source:
+        need = f"{name} has an action mask, in {env.mask_source}"
+        require_support("masks", need, "Use ppo.py, or give --no-action-masks.")
+    if env.has_cameras:
+        need = f"{name} has an image inside its observation"
+        require_support("cameras", need, "Use ppo.py, or --env-wrappers to keep only the image.")
+
+
+def can_sample() -> bool:
+    return HAS_MEMORY or len(inspect.signature(NAMES_ABOVE["act"]).parameters) > 4
+
+
+def fresh_memory(flags: Flags, env: SpaceMap, size: int) -> Any:
+    """For so many episodes that are about to begin. None, for a file that has none."""
+    return NAMES_ABOVE["init_memory"](flags, env, size) if HAS_MEMORY else None
+
+
+def choose_actions(
+    flags: Flags,
+    env: SpaceMap,
+    agent: Any,
+    memory: Any,
+    observation: Any,
+    action_mask: Array | None = None,
+    key: Array | None = None,
+) -> tuple[Array, Any]:
+    """The actions, and the memory after these observations."""
+    keys = [] if key is None else [key]
+    masks = {} if action_mask is None else {"action_mask": action_mask}
+    if HAS_MEMORY:
+        act_with_memory = NAMES_ABOVE["act_with_memory"]
+        return act_with_memory(flags, env, agent, memory, observation, *keys, **masks)
+    return NAMES_ABOVE["act"](flags, env, agent, observation, *keys, **masks), None
+
+
+def probe_actions(flags: Flags, env: SpaceMap, agent: Any, observations: Any) -> Array:
+    """With no mask. A policy with memory sees the observations in turn, as one episode."""
+    if not HAS_MEMORY:
+        return choose_actions(flags, env, agent, None, observations)[0]
+
+    def step(memory: Any, observation: Any) -> tuple[Any, Array]:
+        batch = jax.tree.map(lambda array: array[None], observation)
+        actions, memory = choose_actions(flags, env, agent, memory, batch)
+        return memory, actions[0]
+
+    return jax.lax.scan(step, fresh_memory(flags, env, 1), observations)[1]
+
+
+def exact_policy(flags: Flags, env: SpaceMap) -> Callable:
+    """`probe_actions`, compiled without a GPU's short cuts in products."""
+    return jax.default_matmul_precision("highest")(jax.jit(partial(probe_actions, flags, env)))
+
+
 # ---- evaluation.py -------------------------------------------------------------------------------
 # Playing an agent for a fixed set of episodes, on environments of their own.
 
@@ -3180,9 +4005,14 @@ def make_evaluation_env(flags: Flags) -> Environment:
     return Environment(evaluation_flags(flags), evaluation_seed(flags), wants_pictures(flags))
 
 
-def exact_policy(flags: Flags, env: Spaces) -> Callable:
-    """`act`, compiled without a GPU's short cuts in products."""
-    return jax.default_matmul_precision("highest")(jax.jit(partial(act, flags, env)))
+class Playing(NamedTuple):
+    state: EnvState
+    memory: Any  # of a policy that has any
+
+
+def start_playing(env: Environment, seed: int | None = None) -> Playing:
+    require_playable(env)
+    return Playing(env.reset(seed), fresh_memory(env.flags, env, env.num_envs))
 
 
 class PlayedSteps(NamedTuple):
@@ -3194,18 +4024,23 @@ class PlayedSteps(NamedTuple):
 
 
 def play_steps(
-    env: Environment, agent: Any, state: EnvState, seeds: Array
-) -> tuple[EnvState, PlayedSteps]:
+    env: Environment, agent: Any, playing: Playing, seeds: Array
+) -> tuple[Playing, PlayedSteps]:
     """A step for each seed, which is for sampled actions."""
+    flags = env.flags
 
-    def step(state: EnvState, seed: Array) -> tuple[EnvState, TimeStep]:
-        keys = [jax.random.PRNGKey(seed)] if env.flags.eval_sample else []
-        action = act(env.flags, env, agent, state.last.observation, *keys)
-        state = env.step(state, action)
-        return state, state.last
+    def step(playing: Playing, seed: Array) -> tuple[Playing, TimeStep]:
+        last = playing.state.last
+        key = jax.random.PRNGKey(seed) if flags.eval_sample else None
+        memory = select(last.valid, playing.memory, fresh_memory(flags, env, env.num_envs))
+        action, memory = choose_actions(
+            flags, env, agent, memory, last.observation, last.action_mask, key
+        )
+        state = env.step(playing.state, action)
+        return Playing(state, memory), state.last
 
-    state, steps = jax.lax.scan(step, state, seeds)
-    return state, PlayedSteps(steps.game_over, steps.report, Magnitudes.of(steps))
+    playing, steps = jax.lax.scan(step, playing, seeds)
+    return playing, PlayedSteps(steps.game_over, steps.report, Magnitudes.of(steps))
 
 
 COMPILED_PLAYS: weakref.WeakKeyDictionary[Environment, Callable] = weakref.WeakKeyDictionary()
@@ -3216,6 +4051,18 @@ def compiled_play(env: Environment) -> Callable:
     if env not in COMPILED_PLAYS:
         COMPILED_PLAYS[env] = jax.jit(partial(play_steps, weakref.proxy(env)))
     return COMPILED_PLAYS[env]
+
+
+def steps_in_a_call(env: Environment) -> int:
+    return STEPS_IN_PURE_CALL if env.source.is_pure and not wants_pictures(env.flags) else 1
+
+
+def prepare_evaluation(flags: Flags, agent: Any) -> Environment:
+    """A pure environment, with all compiled that an evaluation will call."""
+    env = make_evaluation_env(flags)
+    seeds = np.zeros(steps_in_a_call(env), int)
+    compiled_play(env)(jax.device_put(agent), start_playing(env), seeds)
+    return env
 
 
 class EpisodeTally:
@@ -3239,6 +4086,7 @@ class EpisodeTally:
             has_ended = played.game_over[now, index]
             report = {key: float(values[now, index]) for key, values in played.report.items()}
             report.pop(STRAY_NOTE, None)
+            report.pop(MASK_NOTE, None)
             self.reports.append(report | {CUT_NOTE: float(not has_ended)})
             self.owed[index] -= 1
             self.is_playing[index] = has_ended and self.owed[index] > 0
@@ -3249,8 +4097,9 @@ def evaluate(
 ) -> list[Metrics]:
     """The reports of --eval-episodes episodes, seeded alike each time, or none if a signal came."""
     env = env or make_evaluation_env(flags)
+    agent = jax.device_put(agent)
     play = compiled_play(env)
-    length = STEPS_IN_PURE_CALL if env.source.is_pure and not wants_pictures(flags) else 1
+    length = steps_in_a_call(env)
     tally = EpisodeTally(flags.eval_episodes, env.num_envs, flags.eval_max_episode_steps)
     noise = np.random.default_rng(flags.seed)
     next_news = time.monotonic() + SECONDS_BETWEEN_NEWS
@@ -3260,13 +4109,14 @@ def evaluate(
             if STOP_REQUEST.is_made:
                 return []
             if not tally.is_playing.any():
-                state = env.reset(evaluation_seed(flags) + len(tally.reports))
+                playing = start_playing(env, evaluation_seed(flags) + len(tally.reports))
                 tally.restart()
-            state, played = env.source.call(play, agent, state, noise.integers(2**31, size=length))
+            seeds = noise.integers(2**31, size=length)
+            playing, played = env.source.call(play, agent, playing, seeds)
             played = jax.tree.map(np.asarray, played)
             env.check(played.magnitudes, "during evaluation")
             if wants_pictures(flags) and tally.is_playing[0]:
-                screen.show(state)
+                screen.show(playing.state)
             tally.count(played)
             if time.monotonic() > next_news:
                 next_news = time.monotonic() + SECONDS_BETWEEN_NEWS
@@ -3498,14 +4348,16 @@ class RunFolder:
 
     def write_spaces(self, mapping: SpaceMap) -> None:
         both = {"observation": mapping.observation_space, "action": mapping.action_space}
-        text = json.dumps(both, default=describe_space)
+        text = json.dumps(both | {"action_mask": mapping.mask_source}, default=describe_space)
         write_atomically(self.path / "spaces.json", text.encode())
 
     def read_spaces(self, flags: Flags) -> SpaceMap | None:
         """Those that it was trained on, if spaces.json is there and says which."""
         stored = read_json(self.path / "spaces.json")
         try:
-            return SpaceMap(read_space(stored["observation"]), read_space(stored["action"]), flags)
+            observations = read_space(stored["observation"])
+            actions = read_space(stored["action"])
+            return SpaceMap(observations, actions, flags, stored.get("action_mask"))
         except (LookupError, TypeError, ValueError, AttributeError, SyntaxError):
             return None
 
@@ -3567,12 +4419,20 @@ def read_newest(folder: RunFolder, paths: list[Path]) -> StoredCheckpoint:
     raise UsageError(f"{folder.name} has no older checkpoint. Restore the damaged, or delete it.")
 
 
+def probe_observations(arrays: Record, env: SpaceMap) -> Any:
+    """Some of those that the networks saw last, or None: the first release kept none."""
+    names = list(arrays_by_path({"probe": {"observations": env.blank_frame}}))
+    if names[0] not in arrays:
+        return None
+    return jax.tree.unflatten(jax.tree.structure(env.blank_frame), [arrays[name] for name in names])
+
+
 def require_same_actions(folder: RunFolder, arrays: Record, agent: Any, env: SpaceMap) -> None:
     """A checkpoint's probe has some observations, and what its own file made of them."""
     if "probe/actions" not in arrays:
         return
     stored = arrays["probe/actions"]
-    actions = exact_policy(folder.read_flags(), env)(agent, arrays["probe/observations"])
+    actions = exact_policy(folder.read_flags(), env)(agent, probe_observations(arrays, env))
     # Rounding moves a number a little, and can tip a rare choice that is all but level.
     slack = 2e-4 + 0.005 * abs(stored).max() if env.action_choices is None else 0
     if not np.mean(abs(actions - stored) <= slack) > 0.99:
@@ -3583,6 +4443,8 @@ def restore_arrays(folder: RunFolder, arrays: Record, template: Record, env: Spa
     """The template's tree with the stored arrays, once its agent is seen to act as the run did."""
     if trained_on := folder.read_spaces(folder.read_flags()):
         require_same_meaning(trained_on, env, folder.name)
+        if env.flags.watch or env.flags.resume:
+            require_same_masks(trained_on, env, folder.name)
     leaves = []
     for name, like in arrays_by_path(template).items():
         if name not in arrays and LATER_ARRAYS.fullmatch(name):
@@ -3610,10 +4472,9 @@ def load_agent(folder: Path, flags: Flags, env: SpaceMap) -> tuple[Any, Progress
     return restore_arrays(run, arrays, {"agent": template}, env)["agent"], progress
 
 
-def recent_observations(folder: Path) -> np.ndarray | None:
-    """Some of those that the networks saw last, which the first release did not keep."""
+def recent_observations(folder: Path, env: SpaceMap) -> Any:
     run = RunFolder(folder)
-    return read_newest(run, run.checkpoints()).arrays.get("probe/observations")
+    return probe_observations(read_newest(run, run.checkpoints()).arrays, env)
 
 
 def put_rows(buffer: Array, rows: Array, start: int) -> Array:
@@ -3855,19 +4716,115 @@ class MetricsLogger:
             self.tracker.close(exit_status)
 
 
+# ---- devices.py ----------------------------------------------------------------------------------
+# Which kind of device a run uses, and how many of them.
+
+
+def offer_cores(wanted: int | None) -> None:
+    """Make each core a device, unless their number has been chosen, or JAX has started."""
+    xla_flags = os.environ.get("XLA_FLAGS", "")
+    is_chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in xla_flags
+    if not is_chosen:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", max(count_cores(), wanted or 1))
+
+
+def select_device(flags: Flags) -> None:
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
+    offer_cores(flags.devices)
+    platforms = "cpu" if flags.device == "cpu" else os.environ.get("JAX_PLATFORMS")
+    if platforms:  # Callbacks need the CPU too.
+        jax.config.update("jax_platforms", platforms if "cpu" in platforms else f"{platforms},cpu")
+    if flags.device == "gpu" or platforms == "cuda":
+        has_gpu = jax.default_backend() == "gpu"
+        require(has_gpu, "JAX sees no GPU. Install jax[cuda12], or give --device cpu.")
+
+
+def can_split(flags: Flags, devices: int) -> bool:
+    """A file's optional `Settings.splits_over` may ask for more than equal shares of copies."""
+    splits_over = getattr(flags, "splits_over", lambda _: True)
+    return flags.num_envs % devices == 0 and splits_over(devices)
+
+
+def check_devices(flags: Flags) -> None:
+    if flags.devices is None or flags.devices == 1:
+        return
+    asked = f"--devices {flags.devices}"
+    require(
+        SOURCES[flags.env_backend].is_pure,
+        f"{asked} splits a JAX environment, and {flags.env_id} runs on {flags.env_backend}. Leave "
+        "it out, or give --env-backend jax.",
+    )
+    require_support("devices", f"{asked} needs gradients that agree", "Give --devices 1.")
+    require(
+        can_split(flags, flags.devices),
+        f"{asked} cannot give each device an equal share of --num-envs {flags.num_envs}, and of "
+        "each batch. Choose numbers that divide.",
+    )
+    is_cpu = jax.default_backend() == "cpu"
+    remedy = "set JAX_NUM_CPU_DEVICES before JAX starts" if is_cpu else "use a larger machine"
+    require(
+        flags.devices <= jax.device_count(),
+        f"{asked} is more than the {jax.device_count()} that JAX has. Give fewer, or {remedy}.",
+    )
+
+
+def count_devices(flags: Flags) -> int:
+    """Unless told, one GPU, or as many cores as the file's optional `useful_cores` says."""
+    if flags.devices:
+        return flags.devices
+    may_split = SOURCES[flags.env_backend].is_pure and "devices" in SUPPORTED
+    if not (may_split and hasattr(flags, "useful_cores") and jax.default_backend() == "cpu"):
+        return 1
+    most = min(count_cores(), jax.device_count(), flags.useful_cores())
+    return max((count for count in range(2, most + 1) if can_split(flags, count)), default=1)
+
+
+# ---- presets.py ----------------------------------------------------------------------------------
+# Which of a file's presets apply to a run.
+
+TRAIT_WORDS = {"images", "goals"}
+
+
+def traits_of(flags: Flags) -> set[str]:
+    """What only the environment itself can tell. It is opened for that only if a preset asks."""
+    asked = {word for name in PRESETS for word in name.split()}
+    if not TRAIT_WORDS & asked or flags.resume or flags.watch:
+        return set()
+    one_copy = dataclasses.replace(flags, num_envs=1, async_envs=False, frame_stack=1)
+    try:
+        with contextlib.closing(Environment(one_copy, seed=0)) as env:
+            traits = {"images": bool(env.image_shapes), "goals": env.has_goals}
+    except (UsageError, RunError):  # The run will open it too, and say what is wrong.
+        return set()
+    return {word for word, is_there in traits.items() if is_there}
+
+
+def preset_for(flags: Flags) -> Record:
+    source = SOURCES[flags.env_backend]
+    words = {flags.env_id, *source.family_of(flags.env_id), source.name, jax.default_backend()}
+    words |= traits_of(flags)
+    preset = {"total_timesteps": 1_000_000} | source.defaults_of(flags.env_id)
+    for name, values in PRESETS.items():
+        if set(name.split()) <= words:
+            preset |= values
+    return preset
+
+
 # ---- resolving.py --------------------------------------------------------------------------------
 # From a command line to a run's settings.
 
 TASK_SETTINGS = {"env_id", "env_backend", "env_kwargs", "env_wrappers"}
 SCORED_TASK_SETTINGS = {"eval_env_id", "eval_env_backend", "eval_env_kwargs"}
-INPUT_SETTINGS = {"actor_keys", "legacy_spaces", "observation_origin"}  # what the networks see
+INPUT_SETTINGS = {"actor_keys", "frame_stack", "legacy_spaces", "observation_origin"}
 ORIGIN_SETTINGS = {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
-VIEWING_SETTINGS = {"device", "render", "capture_video", "checkpoint"}
+VIEWING_SETTINGS = {"device", "devices", "render", "capture_video", "checkpoint"}
 
 
 def require_own_names() -> None:
     """The two halves of a file share one namespace, in which the runtime has the last word."""
-    taken = [name for name, value in NAMES_ABOVE.items() if globals().get(name) is not value]
+    taken = [name for name, value in NAMES_ABOVE.items() if globals().get(name, value) is not value]
     require(
         not taken,
         f"This file defines {', '.join(taken)} above its banner, and the runtime below needs that "
@@ -3877,8 +4834,8 @@ def require_own_names() -> None:
 
 def names_on_resume(stored: Flags) -> tuple[set[str], set[str]]:
     """Which settings are inherited, and which cannot change."""
-    fixed = {*vars(Settings()), *TASK_SETTINGS, *INPUT_SETTINGS, *ORIGIN_SETTINGS, "action_repeat"}
-    return set(vars(stored)), fixed
+    fixed = {*vars(Settings()), *TASK_SETTINGS, *INPUT_SETTINGS, *ORIGIN_SETTINGS}
+    return set(vars(stored)), fixed | {"action_repeat", "action_masks"}
 
 
 def names_on_watch(stored: Flags) -> tuple[set[str], set[str]]:
@@ -3892,7 +4849,7 @@ def names_on_warm_start(stored: Flags, env_id: str) -> tuple[set[str], set[str]]
     fixed = {*stored.tied_to_weights(), *INPUT_SETTINGS}
     inherited = {*fixed, "action_repeat"}
     if env_id == stored.env_id:
-        inherited |= {*TASK_SETTINGS, *SCORED_TASK_SETTINGS, "async_envs"}
+        inherited |= {*TASK_SETTINGS, *SCORED_TASK_SETTINGS, "async_envs", "action_masks"}
     if hasattr(stored, "free_to_retrain"):
         fixed -= set(stored.free_to_retrain())
     return inherited, fixed
@@ -3932,17 +4889,6 @@ def inherited_flags(given: Record) -> Record:
     return inherited
 
 
-def select_device(device: str) -> None:
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
-    platforms = "cpu" if device == "cpu" else os.environ.get("JAX_PLATFORMS")
-    if platforms:  # Callbacks need the CPU too.
-        jax.config.update("jax_platforms", platforms if "cpu" in platforms else f"{platforms},cpu")
-    if device == "gpu" or platforms == "cuda":
-        has_gpu = jax.default_backend() == "gpu"
-        require(has_gpu, "JAX sees no GPU. Install jax[cuda12], or give --device cpu.")
-
-
 def backends_for(flags: Flags, given: Record) -> Record:
     """The sources of training, and of an evaluation on another id."""
     backend = find_source(flags.env_id, flags.env_backend, bool(flags.env_wrappers)).name
@@ -3954,16 +4900,6 @@ def backends_for(flags: Flags, given: Record) -> Record:
     except UsageError:
         other = find_source(other_id, "auto")
     return {"env_backend": backend, "eval_env_backend": other.name}
-
-
-def preset_for(env_id: str, backend: str) -> Record:
-    source = SOURCES[backend]
-    words = {env_id, *source.family_of(env_id), backend, jax.default_backend()}
-    preset = {"total_timesteps": 1_000_000} | source.defaults_of(env_id)
-    for name, values in PRESETS.items():
-        if set(name.split()) <= words:
-            preset |= values
-    return preset
 
 
 def step_budget_for(given: Record, inherited: Record, preset: Record) -> Record:
@@ -3981,7 +4917,12 @@ def hash_task(flags: Flags) -> dict[str, str]:
     modules = [module for _, _, module in modules_named(vars(flags))]
     for task in (flags, evaluation_flags(flags)):
         modules += find_source(task.env_id, task.env_backend).modules_behind(task.env_id)
-    return hash_own_modules(modules)
+    hashes = hash_own_modules(modules)
+    for _, name in classes_named(vars(flags)):
+        if is_from_python(name):
+            import_name(name)  # which asks for it, if it has not been given
+            hashes[name] = GIVEN_OBJECTS[name].digest
+    return hashes
 
 
 def check_flags(flags: Flags, given: Record) -> None:
@@ -3999,8 +4940,9 @@ def check_flags(flags: Flags, given: Record) -> None:
     require(can_wrap or not flags.env_wrappers, "--env-wrappers need the gymnasium backend.")
     is_shown = flags.watch or wants_pictures(flags)
     require(flags.eval_episodes or not is_shown, "There is nothing to show in --eval-episodes 0.")
-    can_sample = len(inspect.signature(act).parameters) > 4
-    require(can_sample or not flags.eval_sample, "This file's act takes no key, so cannot sample.")
+    require(
+        can_sample() or not flags.eval_sample, "This file's act takes no key, so cannot sample."
+    )
 
     sums = {f"{key}_sum" for key in flags.log_info_sum}
     for key in given.get("log_info", ()):
@@ -4009,6 +4951,7 @@ def check_flags(flags: Flags, given: Record) -> None:
             not is_taken, f"--log-info {key} would hide a metric. Rename it in the environment."
         )
     Settings.check(flags)
+    check_devices(flags)
 
 
 def check_new_task(flags: Flags) -> None:
@@ -4036,9 +4979,10 @@ def resolve_flags(arguments: Sequence[str]) -> Flags:
     given = read_command(arguments)
     inherited = inherited_flags(given)
     chosen = Flags(**inherited | given)
-    select_device(chosen.device)
+    require_at_most(chosen, devices=1024, frame_stack=256)
+    select_device(chosen)
     backends = backends_for(chosen, given)
-    preset = preset_for(chosen.env_id, backends["env_backend"])
+    preset = preset_for(dataclasses.replace(chosen, **backends))
     step_budget = step_budget_for(given, inherited, preset)
 
     flags = Flags(**preset | inherited | given | backends | step_budget)
@@ -4073,12 +5017,21 @@ class IterationSummary(NamedTuple):
     metrics: Metrics
     mean_reward: Array
     broken_endings: Array
+    goal_mismatch: GoalMismatch | None
     recent: dict[str, Array]
+    devices_disagree: Array | bool = False
+
+
+class Endings(NamedTuple):
+    """Of a rollout's episodes. Arrays are (time, envs)."""
+
+    game_over: Array
+    report: dict[str, Array]
 
 
 class CallResult(NamedTuple):
     learner: Any
-    observations: Array  # some of the last iteration's, for the probe in a checkpoint
+    observations: Any  # some of the last iteration's, for the probe in a checkpoint
     summaries: IterationSummary  # with a leading axis of LONGEST_CALL
 
 
@@ -4109,7 +5062,7 @@ def check_metrics(flags: Flags, metrics: Metrics) -> None:
         require(is_number, f"The metric {name} is no single number. Log a mean, or each part.")
 
 
-def add_episodes(recent: dict[str, Array], steps: TimeStep) -> dict[str, Array]:
+def add_episodes(recent: dict[str, Array], steps: Endings) -> dict[str, Array]:
     """Put the reports of the episodes that ended in these steps before the earlier ones."""
     ended = steps.game_over
     later_endings = ended.sum() - ended.cumsum().reshape(ended.shape)
@@ -4125,15 +5078,24 @@ def is_all_finite(tree: Any) -> Array:
     return jnp.isfinite(numbers).all()
 
 
+RUN_ONCE = {"xla_backend_optimization_level": 0}  # To optimise such a program would not pay.
+
+
 class Program:
+    """On one device."""
+
+    devices = 1
+
     def __init__(self, flags: Flags, env: Environment) -> None:
+        require_playable(env)
         self.flags = flags
         self.env = env
         self.policy = exact_policy(flags, env)
         self.iterate = jax.jit(partial(iterate, flags, env))  # so that it is traced only once
-        unoptimised = {"xla_backend_optimization_level": 0}  # It runs once: that would not pay.
-        self.init = jax.jit(self.new_learner, compiler_options=unoptimised)
+        self.init = jax.jit(self.new_learner, compiler_options=RUN_ONCE)
+        self.checks_goals = getattr(flags, "relabels_goals", False) and env.has_goals
         self.kept_evaluation_env: Environment | None = None
+        self.prepared_evaluation: Future[Environment] | None = None
 
     def new_learner(self, seed: Array, agent: Any = None) -> tuple[Any, Any]:
         agent_key, learner_key = jax.random.split(jax.random.PRNGKey(seed))
@@ -4143,20 +5105,33 @@ class Program:
 
     def first_carry(self, learner: Any, env_seed: int) -> TrainingCarry:
         state = self.env.reset(env_seed)
-        names = sorted(state.last.report.keys() - {STRAY_NOTE, BROKEN_NOTE})
+        names = sorted(state.last.report.keys() - {STRAY_NOTE, BROKEN_NOTE, MASK_NOTE})
         no_episodes: Any = np.full(RECENT_EPISODES, np.nan, "float32")
         return TrainingCarry(learner, state, dict.fromkeys(names, no_episodes))
 
+    def steps_taken(self, carry: TrainingCarry, replay: Any) -> Array:
+        learner = join_replay(carry.learner, replay)
+        _, _, steps, _ = self.iterate(learner, carry.state, np.float32(0))
+        return steps.valid
+
     def stride(self, carry: TrainingCarry, replay: Any) -> int:
         """How many steps an iteration takes."""
-        learner = join_replay(carry.learner, replay)
-        _, _, steps, _ = jax.eval_shape(self.iterate, learner, carry.state, np.float32(0))
-        return steps.valid.size
+        return jax.eval_shape(self.steps_taken, carry, replay).size
 
-    def sample_observations(self, steps: TimeStep) -> Array:
-        observations = steps.observation.reshape(-1, *self.env.observation_shape)
-        most = PROBE_IMAGES if self.env.has_images else PROBE_VECTORS
-        return observations[:: math.ceil(len(observations) / most)]
+    def sample_observations(self, steps: TimeStep) -> Any:
+        most = PROBE_IMAGES if self.env.image_shapes else PROBE_VECTORS
+        gap = math.ceil(steps.valid.size / most)
+
+        def sample(array: Array) -> Array:
+            return array.reshape(steps.valid.size, *array.shape[2:])[::gap]
+
+        return jax.tree.map(sample, steps.observation)
+
+    def merge(
+        self, summary: IterationSummary, endings: Endings
+    ) -> tuple[IterationSummary, Endings]:
+        """Those of all devices, as one."""
+        return summary, endings
 
     def iteration(
         self, carry: TrainingCarry, replay: Any, spent: Array
@@ -4165,17 +5140,20 @@ class Program:
         learner, state, steps, metrics = self.iterate(learner, carry.state, spent)
         check_metrics(self.flags, metrics)
         learner, replay = split_replay(learner)
-        recent = add_episodes(carry.recent, steps)
+        previous = carry.state.last
         summary = IterationSummary(
             magnitudes=Magnitudes.of(steps),
             is_finite=is_all_finite(learner),
             metrics=metrics,
             mean_reward=masked_mean(steps.reward, steps.valid),
             broken_endings=jnp.sum(steps.report.get(BROKEN_NOTE, 0)),
-            recent=recent,
+            goal_mismatch=GoalMismatch.of(self.env, previous, steps) if self.checks_goals else None,
+            recent={},
         )
+        summary, endings = self.merge(summary, Endings(steps.game_over, steps.report))
+        recent = add_episodes(carry.recent, endings)
         carry = TrainingCarry(learner, state, recent)
-        return carry, replay, self.sample_observations(steps), summary
+        return carry, replay, self.sample_observations(steps), summary._replace(recent=recent)
 
     def advance(
         self, carry: TrainingCarry, replay: Any, shares: Array, count: Array
@@ -4193,15 +5171,165 @@ class Program:
             return jnp.zeros((LONGEST_CALL, *like.shape), like.dtype)
 
         _, _, observations, summary = jax.eval_shape(iteration, carry, replay, shares[0])
-        start = (carry, replay, jnp.zeros_like(observations), jax.tree.map(empty_rows, summary))
+        blank = jax.tree.map(jnp.zeros_like, observations)
+        start = (carry, replay, blank, jax.tree.map(empty_rows, summary))
         return jax.lax.fori_loop(0, count, one_more, start)
+
+    def jitted(self, carry: TrainingCarry) -> Any:
+        return jax.jit(self.advance, donate_argnums=1)
+
+    def compile(self, carry: TrainingCarry, replay: Any) -> Callable:
+        """`advance`. A pure evaluation is meanwhile compiled too, on a thread of its own."""
+        lowered = self.jitted(carry).lower(carry, replay, np.zeros(LONGEST_CALL, "float32"), 0)
+        scoring = SOURCES[evaluation_flags(self.flags).env_backend]
+        is_pure = scoring.is_pure and self.env.source.is_pure
+        if is_pure and self.flags.eval_episodes and not wants_pictures(self.flags):
+            helper = ThreadPoolExecutor(1)
+            agent = self.on_one_device(carry.learner.agent)
+            self.prepared_evaluation = helper.submit(prepare_evaluation, self.flags, agent)
+            helper.shutdown(wait=False)
+        return lowered.compile()
+
+    def place(self, carry: TrainingCarry, replay: Any) -> tuple[TrainingCarry, Any]:
+        """Where `advance` wants them."""
+        return carry, replay
+
+    def on_one_device(self, tree: Any) -> Any:
+        return tree
 
     def evaluation_env(self, flags: Flags) -> Environment:
         """A pure one is kept, and so compiled once. Any other must start anew to repeat itself."""
+        if self.prepared_evaluation:
+            return self.prepared_evaluation.result()
         env = self.kept_evaluation_env or make_evaluation_env(flags)
         if env.source.is_pure:
             self.kept_evaluation_env = env
         return env
+
+
+# ---- sharding.py ---------------------------------------------------------------------------------
+# One run over several devices. Each runs `iterate` on an equal share of the environments.
+
+ON_EVERY_DEVICE = PartitionSpec()
+BY_ENVIRONMENT = PartitionSpec(DEVICE_AXIS)
+# XLA ends a process whose cores have waited 40 s for each other, as they do after a Ctrl-Z.
+PATIENT_CORES = {
+    "xla_cpu_collective_call_terminate_timeout_seconds": 2_000_000,
+    "xla_cpu_collective_call_warn_stuck_seconds": 2_000_000,
+    "xla_cpu_collective_timeout_seconds": 2_000_000,
+}
+
+
+def axis_of_environments(devices: int, whole: Any, share: Any) -> PartitionSpec:
+    """An array is split along the axis that shrinks with `num_envs`, if it has one."""
+    pairs = list(zip(whole.shape, share.shape, strict=True))
+    shrinking = [(size, part) for size, part in pairs if size != part]
+    require(
+        len(shrinking) <= 1 and all(size == devices * part for size, part in shrinking),
+        f"An array of the learner is {whole.shape}, and for one of {devices} devices "
+        f"{share.shape}, which is no equal share along one axis. Give --devices 1.",
+    )
+    if not shrinking:
+        return ON_EVERY_DEVICE
+    return PartitionSpec(*(None if size == part else DEVICE_AXIS for size, part in pairs))
+
+
+def iterate_share(
+    flags: Flags, env: Environment, learner: Any, state: EnvState, spent: Array
+) -> Any:
+    """Each device draws from a key of its own. The one that is saved is the same on all."""
+    next_key, key = jax.random.split(learner.key)
+    learner, *others = iterate(flags, env, learner._replace(key=own_key(key)), state, spent)
+    return learner._replace(key=next_key), *others
+
+
+def differs_between_devices(tree: Any) -> Array:
+    numbers = jax.flatten_util.ravel_pytree(tree)[0]
+    everyones = from_all_devices(numbers)
+    return (abs(everyones - numbers) > 1e-6 + 1e-5 * abs(numbers)).any()
+
+
+class ShardedProgram(Program):
+    def __init__(self, flags: Flags, env: Environment, devices: Sequence[Any]) -> None:
+        super().__init__(flags, env)
+        self.devices = len(devices)
+        self.mesh = Mesh(np.array(devices), DEVICE_AXIS)
+        share_flags = dataclasses.replace(flags, num_envs=flags.num_envs // self.devices)
+        share_env = copy.copy(env)
+        share_env.devices = self.devices
+        self.iterate = jax.jit(partial(iterate_share, share_flags, share_env))
+
+        whole = self.init.eval_shape(0)
+        require("key" in whole[0]._fields, "For --devices, the learner's key must be named key.")
+        share = jax.eval_shape(Program(share_flags, share_env).new_learner, 0)
+        axes = jax.tree.map(partial(axis_of_environments, self.devices), whole, share)
+        self.learner_axes, self.replay_axes = axes
+        if self.replay_axes is not None:  # No device ever holds the whole buffer.
+            places = self.places(axes)
+            self.init = jax.jit(self.new_learner, out_shardings=places, compiler_options=RUN_ONCE)
+
+    def places(self, axes: Any) -> Any:
+        return jax.tree.map(partial(NamedSharding, self.mesh), axes)
+
+    def axes_of(self, carry: TrainingCarry) -> tuple[TrainingCarry, Any]:
+        """Those of a carry, and of a replay buffer."""
+        state = jax.tree.map(lambda _: BY_ENVIRONMENT, carry.state)
+        source = state.simulator.source._replace(key=ON_EVERY_DEVICE)
+        state = state._replace(simulator=state.simulator._replace(source=source))
+        recent: Any = dict.fromkeys(carry.recent, ON_EVERY_DEVICE)
+        return TrainingCarry(self.learner_axes, state, recent), self.replay_axes
+
+    def on_each_device(self, function: Any, inputs: tuple, outputs: Any) -> Any:
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+
+    def stride(self, carry: TrainingCarry, replay: Any) -> int:
+        steps_taken = self.on_each_device(self.steps_taken, self.axes_of(carry), BY_ENVIRONMENT)
+        return jax.eval_shape(steps_taken, carry, replay).size
+
+    def merge(
+        self, summary: IterationSummary, endings: Endings
+    ) -> tuple[IterationSummary, Endings]:
+        each, endings = from_all_devices((summary, endings))
+        mismatch = each.goal_mismatch
+        if mismatch:
+            worst = jax.tree.map(operator.itemgetter(mismatch.excess.argmax()), mismatch)
+            mismatch = worst._replace(unexplained_successes=mismatch.unexplained_successes.sum())
+        summary = IterationSummary(
+            magnitudes=jax.tree.map(jnp.max, each.magnitudes),
+            is_finite=each.is_finite.all(),
+            metrics=jax.tree.map(jnp.mean, each.metrics),
+            mean_reward=each.mean_reward.mean(),
+            broken_endings=each.broken_endings.sum(),
+            goal_mismatch=mismatch,
+            recent={},
+        )
+        return summary, jax.tree.map(jnp.hstack, endings)
+
+    def advance_and_compare(self, *inputs: Any) -> tuple[TrainingCarry, Any, Any, IterationSummary]:
+        carry, replay, observations, summaries = self.advance(*inputs)
+        disagree = jnp.full_like(summaries.is_finite, differs_between_devices(carry.learner.agent))
+        return carry, replay, observations, summaries._replace(devices_disagree=disagree)
+
+    def jitted(self, carry: TrainingCarry) -> Any:
+        axes = (*self.axes_of(carry), ON_EVERY_DEVICE, ON_EVERY_DEVICE)  # both in and out
+        advance = self.on_each_device(self.advance_and_compare, axes, axes)
+        places = self.places(axes)
+        return jax.jit(
+            advance, donate_argnums=1, out_shardings=places, compiler_options=PATIENT_CORES
+        )
+
+    def place(self, carry: TrainingCarry, replay: Any) -> tuple[TrainingCarry, Any]:
+        return jax.device_put((carry, replay), self.places(self.axes_of(carry)))
+
+    def on_one_device(self, tree: Any) -> Any:
+        return jax.device_get(tree)
+
+
+def make_program(flags: Flags, env: Environment, may_split: bool) -> Program:
+    count = count_devices(flags) if may_split else 1
+    return Program(flags, env) if count == 1 else ShardedProgram(flags, env, jax.devices()[:count])
 
 
 # ---- history.py ----------------------------------------------------------------------------------
@@ -4242,7 +5370,7 @@ def remember(config: Record, key: str, earlier: object) -> None:
     config[key] = [*config.get(key, []), earlier]
 
 
-def record_trainer(folder: RunFolder, config: Record, flags: Flags) -> None:
+def record_trainer(folder: RunFolder, config: Record, flags: Flags, devices: int) -> None:
     """Note who trains from here on. Whatever trained before, and was different, stays on record."""
     now = {
         "script_sha256": hashlib.sha256(SCRIPT).hexdigest(),
@@ -4250,6 +5378,7 @@ def record_trainer(folder: RunFolder, config: Record, flags: Flags) -> None:
         "versions": library_versions(),
         "device": jax.devices()[0].device_kind,
         "cores": count_cores(),
+        "devices": devices,
     }
     if folder.checkpoints():
         earlier_script = config["script_sha256"]
@@ -4262,7 +5391,7 @@ def record_trainer(folder: RunFolder, config: Record, flags: Flags) -> None:
         if earlier_sources != flags.env_sources:
             remember(config, "earlier_env_sources", earlier_sources)
         earlier_machine = {
-            key: config.get(key, now[key]) for key in ("versions", "device", "cores")
+            key: config.get(key, now[key]) for key in ("versions", "device", "cores", "devices")
         }
         if not earlier_machine.items() <= now.items():
             remember(config, "earlier_machines", earlier_machine)
@@ -4285,13 +5414,15 @@ def record_scoring(folder: RunFolder, config: Record, flags: Flags, step: int) -
             best.replace(folder.checkpoint_path(f"best_until_step_{step}"))
 
 
-def write_config(folder: RunFolder, flags: Flags, step: int, trains: bool, seeds: int) -> Record:
+def write_config(
+    folder: RunFolder, flags: Flags, step: int, trains: bool, seeds: int, devices: int
+) -> Record:
     """For a run that starts or goes on at this step, as one of so many `seeds` in its process."""
     config = folder.read_config() if flags.resume else new_config(flags)
     if flags.resume:
         record_scoring(folder, config, flags, step)
     if trains:
-        record_trainer(folder, config, flags)
+        record_trainer(folder, config, flags, devices)
     if seeds > 1:
         config["seeds_in_process"] = max(seeds, config.get("seeds_in_process", 1))
     if flags.track:
@@ -4308,6 +5439,8 @@ def write_config(folder: RunFolder, flags: Flags, step: int, trains: bool, seeds
 # ---- run.py --------------------------------------------------------------------------------------
 # The host's side of one seed: it checks each call's results, logs, evaluates and saves.
 
+RowCallback = Callable[[Record], object]  # It gets each row of metrics, and False ends the run.
+
 
 class Diverged(RunError):
     """The learner has stopped being finite, and must not be saved."""
@@ -4321,6 +5454,13 @@ class StartingPoint(NamedTuple):
     learner: Any
     replay: Any
     env_seed: int
+
+
+def random_like(array: np.ndarray) -> np.ndarray:
+    random = np.random.default_rng(0)
+    if array.dtype == np.uint8:
+        return random.integers(256, size=array.shape, dtype=np.uint8)
+    return random.standard_normal(array.shape, "float32")
 
 
 def exit_status_for(error: BaseException | None) -> int:
@@ -4347,12 +5487,11 @@ class TrainingRun:
         self.logger = logger
         self.checkpointer = Checkpointer(folder, self.flags.keep_checkpoints)
 
-        self.learner = start.learner
+        self.learner = program.on_one_device(start.learner)
         self.env_seed = start.env_seed
         replay = start.replay
         self.fetch_replay: Callable[[], Any] = lambda: replay  # Whoever holds it next sets this.
-        shape = (16, *self.env.observation_shape)
-        self.observations: Any = np.random.default_rng(0).standard_normal(shape, "float32")
+        self.observations = jax.tree.map(random_like, self.env.zeros((16,)))
 
         self.first_step = self.progress.step
         self.saved_step = self.progress.step if folder.checkpoints() else None
@@ -4366,6 +5505,9 @@ class TrainingRun:
         self.final_metrics: Metrics = {}
         self.status = "failed"
         self.error: Exception | None = None
+        self.callback: RowCallback | None = None
+        self.called_back_step = self.progress.step
+        self.is_ended_by_callback = False
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -4383,7 +5525,8 @@ class TrainingRun:
         if STOP_REQUEST.is_made:
             return []
         is_warming_up = not self.learning  # Its pace says nothing of the pace to come.
-        return self.clock.plan(ahead, is_warming_up or self.env.source.steps_in_python)
+        needs_host = self.env.source.steps_in_python or self.callback is not None
+        return self.clock.plan(ahead, one_at_a_time=is_warming_up or needs_host)
 
     def check(self, summary: IterationSummary, learner: Any, step: int) -> None:
         when = f"between steps {step} and {step + self.clock.stride}"
@@ -4392,6 +5535,14 @@ class TrainingRun:
             arrays = arrays_by_path(learner._asdict())
             names = (name for name, array in arrays.items() if not np.isfinite(array).all())
             raise Diverged(f"{next(names, 'It')} diverged {when}. Try a lower --learning-rate.")
+        if summary.goal_mismatch:
+            with self.env.blaming(when):
+                summary.goal_mismatch.check()
+        require(
+            not summary.devices_disagree,
+            f"The devices came to different agents {when}. All that changes the agent must go "
+            "through env.mean_over_devices. Mend that, or give --devices 1.",
+        )
 
     def take(self, result: CallResult, count: int) -> None:
         """Accept a call's iterations, if all of them were sound."""
@@ -4428,6 +5579,14 @@ class TrainingRun:
         self.logger.log(self.progress, self.learning | row)
         self.logged_step = self.progress.step
         self.unlogged_seconds = 0.0
+
+    def call_back(self) -> None:
+        """Once for each row, when any evaluation is in it."""
+        row = self.logger.last_row
+        if self.callback and row.get("step", 0) > self.called_back_step:
+            self.called_back_step = row["step"]
+            answer = self.callback(dict(row))
+            self.is_ended_by_callback = answer is False or answer is np.False_
 
     def checkpoint_tree(self) -> Record:
         """By the probe, another file is known to play the same policy."""
@@ -4493,6 +5652,8 @@ class TrainingRun:
             self.final_episodes, self.final_metrics = self.evaluate()
         if self.final_episodes or not STOP_REQUEST.is_made:
             self.status = "finished"
+            if not self.is_ended_by_callback:
+                self.call_back()
         else:
             self.status = "interrupted"
             folder = shlex.quote(self.folder.name)
@@ -4505,6 +5666,7 @@ class TrainingRun:
         return {
             "status": self.status,
             "failure": failure,
+            "ended_by_callback": self.is_ended_by_callback and self.clock.spent() < 1,
             "env_steps": self.progress.step,
             "wall_seconds": self.clock.elapsed(),
             "compile_seconds": self.progress.compile_seconds,
@@ -4536,6 +5698,7 @@ def try_evaluation(flags: Flags, env: Environment) -> None:
             have_same_observations(env, scored) and have_same_actions(env, scored),
             f"Evaluation has {scored}, but training {env}.",
         )
+        require_same_masks(env, scored, "The training")
         if wants_pictures(flags):
             with contextlib.closing(Screen(flags, scored, video=None)) as screen:
                 screen.draw(scored.reset())
@@ -4626,15 +5789,16 @@ def open_run(
             return None
         warn_once("The budget is already spent. Raise --total-timesteps or --time-budget.")
 
-    config = write_config(folder, flags, progress.step, trains=not is_spent, seeds=seeds)
+    config = write_config(folder, flags, progress.step, not is_spent, seeds, program.devices)
     folder.write_spaces(program.env)
     (folder.path / "result.json").unlink(missing_ok=True)
     for path in folder.checkpoints():
         if step_of(path) > progress.step:
             path.rename(path.with_suffix(".damaged"))
+    times = f"{program.devices} x " if program.devices > 1 else ""
     say(
         f"{ALGORITHM} on {flags.env_id}, with {flags.num_envs} {flags.env_backend} environments "
-        f"and {config['device']}: {program.env}. Writing to {folder.name}"
+        f"and {times}{config['device']}: {program.env}. Writing to {folder.name}"
     )
     tracker = Tracker(flags, folder.path, config["run_id"]) if flags.track else None
     logger = MetricsLogger(folder.path, progress.step, tracker)
@@ -4706,12 +5870,10 @@ class LoneDispatcher:
     """For one run."""
 
     def __init__(self, program: Program, carries: list[TrainingCarry], replays: list[Any]) -> None:
+        self.program = program
         self.source = program.env.source
-        self.carry = carries.pop()
-        self.replay = replays.pop()
-        advance = jax.jit(program.advance, donate_argnames="replay")
-        shares = np.zeros(LONGEST_CALL, "float32")
-        self.advance = advance.lower(self.carry, self.replay, shares, 0).compile()
+        self.carry, self.replay = program.place(carries.pop(), replays.pop())
+        self.advance = program.compile(self.carry, self.replay)
 
     def send(self, shares: np.ndarray, count: int) -> CallResult:
         self.carry, self.replay, observations, summaries = self.source.call(
@@ -4720,7 +5882,7 @@ class LoneDispatcher:
         return CallResult(self.carry.learner, observations, summaries)
 
     def receive(self, sent: CallResult) -> list[CallResult]:
-        return [sent]
+        return [self.program.on_one_device(sent)]
 
     def replay_of(self, index: int) -> Any:
         return self.replay
@@ -4780,7 +5942,7 @@ class TrainingLoop:
 
     def stop_if_over(self, index: int, run: TrainingRun) -> None:
         """It is saved at once, since the device may go on with the others."""
-        if run.clock.spent() >= 1 or STOP_REQUEST.is_made:
+        if run.clock.spent() >= 1 or run.is_ended_by_callback or STOP_REQUEST.is_made:
             del self.training[index]
             run.stop_training()
 
@@ -4792,6 +5954,8 @@ class TrainingLoop:
             self.for_each_run(lambda _, run: run.evaluate() if run in due else None)
             for run in self.training.values():
                 run.clock.leave_out(time.monotonic() - started)
+        self.for_each_run(lambda _, run: run.call_back())
+        self.for_each_run(self.stop_if_over)
         if any(run.clock.is_save_due() for run in self.training.values()):
             self.for_each_run(lambda _, run: run.save())
 
@@ -4830,6 +5994,7 @@ def train_seeds(
     home: str,
     make_dispatcher: MakeDispatcher = LoneDispatcher,
     sharing: int = 1,
+    callback: RowCallback | None = None,
 ) -> None:
     """Train runs that differ only in their seeds and folders. One that fails does so alone.
 
@@ -4847,12 +6012,13 @@ def train_seeds(
         try_out(seeds[0], env)
         if STOP_REQUEST.is_made:
             return
-        program = Program(seeds[0], env)
+        program = make_program(seeds[0], env, may_split=make_dispatcher is LoneDispatcher)
         for flags, folder in zip(seeds, folders, strict=True):
             stack.callback(folder.close)
             try:
                 if run := open_run(program, flags, folder, launch_time, sharing):
                     stack.callback(run.close)
+                    run.callback = callback
                     runs.append(run)
             except (UsageError, RunError, OSError) as error:
                 failures[folder] = error
@@ -4867,8 +6033,10 @@ def train_seeds(
         raise RunError(f"{len(failures)} of {len(seeds)} seeds did not finish.")
 
 
-def train_run(flags: Flags, launch_time: float, home: str) -> None:
-    train_seeds([flags], launch_time, home)
+def train_run(
+    flags: Flags, launch_time: float, home: str, callback: RowCallback | None = None
+) -> None:
+    train_seeds([flags], launch_time, home, callback=callback)
 
 
 # ---- main.py -------------------------------------------------------------------------------------

@@ -65,6 +65,10 @@ class Episodes:
         """Parameters for one copy. If there are any, `begin` and `advance` get them last."""
         return None
 
+    def own_state(self, state: EpisodeState) -> Any:
+        """The one that `begin` and `advance` gave, which `action_masks(state)` gets too."""
+        return state.task
+
     def start(self, inputs: tuple[Array, Any]) -> tuple[Any, EpisodeState]:
         key, drawn = inputs
         observation, state = self.begin(key, *drawn)

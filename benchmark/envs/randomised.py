@@ -23,6 +23,9 @@ class Randomised:
         self.default_params = self.env.default_params
         self.observation_space = self.env.observation_space
         self.action_space = self.env.action_space
+        for name in ("action_masks", "compute_reward", "compute_terminated"):
+            if hasattr(self.env, name):
+                setattr(self, name, getattr(self.env, name))
         known = [field.name for field in dataclasses.fields(self.default_params)]
         for name, ends in ranges.items():
             require(
@@ -30,6 +33,10 @@ class Randomised:
             )
             is_range = isinstance(ends, list) and len(ends) == 2 and ends[0] <= ends[1]
             require(is_range, f"the range of {name} must be like [0.8, 1.2]")
+
+    def own_state(self, state: Any) -> Any:
+        inner, _ = state
+        return self.env.own_state(inner) if hasattr(self.env, "own_state") else inner
 
     def reset(self, key: Array, params: Any) -> tuple[Any, Any]:
         key, *keys = jax.random.split(key, len(self.ranges) + 1)

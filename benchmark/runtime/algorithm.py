@@ -33,7 +33,6 @@ SCRIPT = Path(__file__).read_bytes()
 ALGORITHM = "reinforce"
 PRESETS: dict[str, dict[str, Any]] = {}
 LEGACY: dict[str, Any] = {}
-NAMES_ABOVE: dict[str, Any] = {}  # In a file, the banner notes here all that is defined above it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,3 +99,6 @@ def iterate(
     gradient = jax.grad(loss)(learner.agent)
     change, optimiser = optax.adam(settings.step_size).update(gradient, learner.optimiser)
     return Learner(learner.agent + change, optimiser, keys[0]), state, steps, {}
+
+
+NAMES_ABOVE: dict[str, Any] = {"act": act}  # In a file, this has all that is above the banner.

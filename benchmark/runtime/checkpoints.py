@@ -16,17 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .acting import exact_policy
 from .algorithm import init_agent
 from .clock import Progress
 from .errors import UsageError, require
-from .evaluation import exact_policy
 from .files import Record, atomic_file
 from .flags import Flags
 from .process import warn_once
 from .run_folder import STEP_DIGITS, RunFolder
 from .sources.protocol import tag_array, untag
 from .spaces import SpaceMap
-from .stored_spaces import require_same_meaning
+from .stored_spaces import require_same_masks, require_same_meaning
 
 ROWS_IN_A_PIECE = 256  # of a replay buffer, as it is read
 # The LEGACY of `Moments`: a checkpoint that lacks these of its arrays behaved as with zeros there.
@@ -74,12 +74,20 @@ def read_newest(folder: RunFolder, paths: list[Path]) -> StoredCheckpoint:
     raise UsageError(f"{folder.name} has no older checkpoint. Restore the damaged, or delete it.")
 
 
+def probe_observations(arrays: Record, env: SpaceMap) -> Any:
+    """Some of those that the networks saw last, or None: the first release kept none."""
+    names = list(arrays_by_path({"probe": {"observations": env.blank_frame}}))
+    if names[0] not in arrays:
+        return None
+    return jax.tree.unflatten(jax.tree.structure(env.blank_frame), [arrays[name] for name in names])
+
+
 def require_same_actions(folder: RunFolder, arrays: Record, agent: Any, env: SpaceMap) -> None:
     """A checkpoint's probe has some observations, and what its own file made of them."""
     if "probe/actions" not in arrays:
         return
     stored = arrays["probe/actions"]
-    actions = exact_policy(folder.read_flags(), env)(agent, arrays["probe/observations"])
+    actions = exact_policy(folder.read_flags(), env)(agent, probe_observations(arrays, env))
     # Rounding moves a number a little, and can tip a rare choice that is all but level.
     slack = 2e-4 + 0.005 * abs(stored).max() if env.action_choices is None else 0
     if not np.mean(abs(actions - stored) <= slack) > 0.99:
@@ -90,6 +98,8 @@ def restore_arrays(folder: RunFolder, arrays: Record, template: Record, env: Spa
     """The template's tree with the stored arrays, once its agent is seen to act as the run did."""
     if trained_on := folder.read_spaces(folder.read_flags()):
         require_same_meaning(trained_on, env, folder.name)
+        if env.flags.watch or env.flags.resume:
+            require_same_masks(trained_on, env, folder.name)
     leaves = []
     for name, like in arrays_by_path(template).items():
         if name not in arrays and LATER_ARRAYS.fullmatch(name):
@@ -117,10 +127,9 @@ def load_agent(folder: Path, flags: Flags, env: SpaceMap) -> tuple[Any, Progress
     return restore_arrays(run, arrays, {"agent": template}, env)["agent"], progress
 
 
-def recent_observations(folder: Path) -> np.ndarray | None:
-    """Some of those that the networks saw last, which the first release did not keep."""
+def recent_observations(folder: Path, env: SpaceMap) -> Any:
     run = RunFolder(folder)
-    return read_newest(run, run.checkpoints()).arrays.get("probe/observations")
+    return probe_observations(read_newest(run, run.checkpoints()).arrays, env)
 
 
 def put_rows(buffer: Array, rows: Array, start: int) -> Array:

@@ -12,15 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .actions import is_legal
+from .exchange import max_over_devices, mean_over_devices
 from .faults import blaming
 from .files import Record
 from .flags import Flags
+from .goals import has_goal_keys
 from .sharing import shareable
 from .sources.finding import SOURCES
 from .sources.gymnasium_copy import seed_global_streams
 from .sources.protocol import environment_options
 from .spaces import SpaceMap
-from .steps import BROKEN_NOTE, Magnitudes, first_raw_step, info_keys, make_step
+from .steps import BROKEN_NOTE, Magnitudes, RawStep, info_keys, make_step
 from .stored_spaces import one_line
 from .streams import add_with_remainder
 from .vocabulary import EnvState, TimeStep, select
@@ -33,6 +36,9 @@ class SimulatorState(NamedTuple):
 
 class Environment(SpaceMap):
     """`num_envs` copies of a task, stepped together inside compiled code."""
+
+    mean_over_devices = staticmethod(mean_over_devices)
+    max_over_devices = staticmethod(max_over_devices)
 
     def __init__(self, flags: Flags, seed: int, pictures: bool = False) -> None:
         self.env_id = flags.env_id
@@ -51,16 +57,33 @@ class Environment(SpaceMap):
                 options["render_mode"] = "rgb_array"
             self.source = SOURCES[flags.env_backend](flags, seed, options)
         mapping = self.source.mapping
-        super().__init__(mapping.observation_space, mapping.action_space, flags)
+        with contextlib.ExitStack() as unless_opened, self.blaming("during a reset"):
+            unless_opened.callback(self.close)
+            if mapping.may_have_mask and not mapping.mask_source:
+                mapping.mask_source = self.source.find_mask_source(seed)
+            # A repeat's reward is a sum, which no two goals explain.
+            may_judge = has_goal_keys(mapping.observation_space) and flags.action_repeat == 1
+            self.goal_judge = self.source.find_judge() if may_judge else None
+            unless_opened.pop_all()
+        self.has_goals = self.goal_judge is not None
+        super().__init__(
+            mapping.observation_space, mapping.action_space, flags, mapping.mask_source
+        )
 
     def __str__(self) -> str:
         shape = " x ".join(map(str, self.observation_shape))
         seen = f"an image of {shape} through the CNN" if self.has_images else f"a vector of {shape}"
         if isinstance(self.actor_inputs, np.ndarray):
             seen += f" ({len(self.actor_inputs)} for the actor)"
+        for index, image in enumerate(self.image_shapes if self.has_cameras else []):
+            seen += f", an image of {' x '.join(map(str, image))}"
+            seen += "" if index in self.actor_images else " (not for the actor)"
+        if self.frames > 1:
+            seen += f" over {self.frames} frames"
+        mask = f" masked by {self.mask_source}" if self.mask_source else ""
         limit = self.source.episode_limit
         ending = f"an episode limit of {limit}" if limit else "no episode limit"
-        return f"{seen}, actions in {one_line(self.action_space)}, {ending}"
+        return f"{seen}, actions in {one_line(self.action_space)}{mask}, {ending}"
 
     def blaming(self, when: str, refusal: str | None = None) -> contextlib.AbstractContextManager:
         return blaming(self.env_id, when, refusal)
@@ -78,20 +101,29 @@ class Environment(SpaceMap):
             self.source.raise_fault()
             magnitudes.check(self.observation_space)
 
-    def first_observations(self) -> Any:
-        """Of a reset, as the environment itself gives them."""
+    def judge(self, achieved: Array, goal: Array) -> tuple[Array, Array]:
+        """The reward, and whether the goal is reached. (..., goal size), twice -> (...), twice."""
+        assert self.goal_judge is not None
+        shape = (-1, *self.observation_space["achieved_goal"].shape)
+        with self.blaming("as its reward was compiled"):
+            reward, reached = self.goal_judge(achieved.reshape(shape), goal.reshape(shape))
+        return reward.reshape(goal.shape[:-1]), reached.reshape(goal.shape[:-1])
+
+    def first_step(self) -> RawStep:
+        """Of a reset, as the environment itself gives it."""
         with self.blaming("during a reset"):
             return self.source.reset(self.seed)[1]
 
     def reset(self, seed: int | None = None) -> EnvState:
         with self.blaming("during a reset"):
-            source, observation = self.source.reset(self.seed if seed is None else seed)
-            raw = first_raw_step(jax.device_get(observation), self.num_envs)
-            step = make_step(self, raw, self.keys)
+            source, raw = self.source.reset(self.seed if seed is None else seed)
+            step = make_step(self, jax.device_get(raw), self.keys)
             Magnitudes.of(step).check(self.observation_space)
         zeros: Any = np.zeros(self.num_envs, "float32")
+        valid = zeros.astype(bool)
         first = step._replace(
-            valid=zeros.astype(bool),
+            observation=self.add_frame(self.zeros(valid.shape), step.observation, valid),
+            valid=valid,
             report=step.report | {"length": zeros},
         )
         return EnvState(SimulatorState(source, dict.fromkeys(self.totals, zeros)), first)
@@ -106,11 +138,15 @@ class Environment(SpaceMap):
         return merged
 
     def repeat_action(self, source: Any, last: TimeStep, action: Array) -> tuple[Any, TimeStep]:
-        """--action-repeat steps as one. An environment waits once its episode has ended."""
+        """--action-repeat steps as one. An environment waits once its episode has ended, or
+        once the action is no longer legal."""
 
         def repeat(index: int, so_far: tuple[Any, TimeStep]) -> tuple[Any, TimeStep]:
             source, before = so_far
-            active = (index == 0) | (~last.done & ~before.done)
+            goes_on = ~last.done & ~before.done
+            if self.mask_source:
+                goes_on &= is_legal(action, before.action_mask)
+            active = (index == 0) | goes_on
             source, now = self.source.step(source, action, active)
             now = now._replace(
                 reward=before.reward + now.reward,
@@ -120,6 +156,7 @@ class Environment(SpaceMap):
 
         unknown = jnp.full_like(last.reward, jnp.nan)
         nothing_yet = last._replace(
+            observation=self.newest_frame(last.observation),
             reward=jnp.zeros_like(last.reward),
             report={name: unknown for name in last.report if name != "length"},
         )
@@ -160,12 +197,13 @@ class Environment(SpaceMap):
         valid = ~state.last.done & raw.valid
         report, remainders = self.extend_reports(state, raw, valid)
         step = TimeStep(
-            observation=raw.observation,
+            observation=self.add_frame(state.last.observation, raw.observation, valid),
             reward=jnp.where(valid, raw.reward, 0),
             terminated=raw.terminated & valid,
             truncated=raw.truncated & valid,
             valid=valid,
             game_over=raw.game_over & valid,
             report=report,
+            action_mask=raw.action_mask,
         )
         return EnvState(SimulatorState(source, remainders), step)

@@ -27,7 +27,9 @@ def require_at_most(settings: object, **limits: float) -> None:
         value = getattr(settings, name)
         values = value if isinstance(value, tuple | list) else [value]
         require(len(values) <= 16, f"{as_flag(name)} takes at most 16 values.")
-        require(max(values, default=0) <= limit, f"{as_flag(name)} is at most {limit:,}.")
+        require(
+            max(filter(None, values), default=0) <= limit, f"{as_flag(name)} is at most {limit:,}."
+        )
 
 
 def nearest_names(name: str, known: Iterable[str]) -> str:

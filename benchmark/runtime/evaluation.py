@@ -14,14 +14,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from .algorithm import act
+from .acting import choose_actions, fresh_memory, require_playable
 from .environment import Environment
 from .episodes import CUT_NOTE
 from .flags import Flags, evaluation_flags, evaluation_seed, wants_pictures
 from .process import STOP_REQUEST, say
 from .screen import Screen
-from .steps import STRAY_NOTE, Magnitudes
-from .vocabulary import EnvState, Metrics, Spaces, TimeStep
+from .steps import MASK_NOTE, STRAY_NOTE, Magnitudes
+from .vocabulary import EnvState, Metrics, TimeStep, select
 
 STEPS_IN_PURE_CALL = 20  # Where steps are cheap, the host looks at them so many at a time.
 SECONDS_BETWEEN_NEWS = 10
@@ -32,9 +32,14 @@ def make_evaluation_env(flags: Flags) -> Environment:
     return Environment(evaluation_flags(flags), evaluation_seed(flags), wants_pictures(flags))
 
 
-def exact_policy(flags: Flags, env: Spaces) -> Callable:
-    """`act`, compiled without a GPU's short cuts in products."""
-    return jax.default_matmul_precision("highest")(jax.jit(partial(act, flags, env)))
+class Playing(NamedTuple):
+    state: EnvState
+    memory: Any  # of a policy that has any
+
+
+def start_playing(env: Environment, seed: int | None = None) -> Playing:
+    require_playable(env)
+    return Playing(env.reset(seed), fresh_memory(env.flags, env, env.num_envs))
 
 
 class PlayedSteps(NamedTuple):
@@ -46,18 +51,23 @@ class PlayedSteps(NamedTuple):
 
 
 def play_steps(
-    env: Environment, agent: Any, state: EnvState, seeds: Array
-) -> tuple[EnvState, PlayedSteps]:
+    env: Environment, agent: Any, playing: Playing, seeds: Array
+) -> tuple[Playing, PlayedSteps]:
     """A step for each seed, which is for sampled actions."""
+    flags = env.flags
 
-    def step(state: EnvState, seed: Array) -> tuple[EnvState, TimeStep]:
-        keys = [jax.random.PRNGKey(seed)] if env.flags.eval_sample else []
-        action = act(env.flags, env, agent, state.last.observation, *keys)
-        state = env.step(state, action)
-        return state, state.last
+    def step(playing: Playing, seed: Array) -> tuple[Playing, TimeStep]:
+        last = playing.state.last
+        key = jax.random.PRNGKey(seed) if flags.eval_sample else None
+        memory = select(last.valid, playing.memory, fresh_memory(flags, env, env.num_envs))
+        action, memory = choose_actions(
+            flags, env, agent, memory, last.observation, last.action_mask, key
+        )
+        state = env.step(playing.state, action)
+        return Playing(state, memory), state.last
 
-    state, steps = jax.lax.scan(step, state, seeds)
-    return state, PlayedSteps(steps.game_over, steps.report, Magnitudes.of(steps))
+    playing, steps = jax.lax.scan(step, playing, seeds)
+    return playing, PlayedSteps(steps.game_over, steps.report, Magnitudes.of(steps))
 
 
 COMPILED_PLAYS: weakref.WeakKeyDictionary[Environment, Callable] = weakref.WeakKeyDictionary()
@@ -68,6 +78,18 @@ def compiled_play(env: Environment) -> Callable:
     if env not in COMPILED_PLAYS:
         COMPILED_PLAYS[env] = jax.jit(partial(play_steps, weakref.proxy(env)))
     return COMPILED_PLAYS[env]
+
+
+def steps_in_a_call(env: Environment) -> int:
+    return STEPS_IN_PURE_CALL if env.source.is_pure and not wants_pictures(env.flags) else 1
+
+
+def prepare_evaluation(flags: Flags, agent: Any) -> Environment:
+    """A pure environment, with all compiled that an evaluation will call."""
+    env = make_evaluation_env(flags)
+    seeds = np.zeros(steps_in_a_call(env), int)
+    compiled_play(env)(jax.device_put(agent), start_playing(env), seeds)
+    return env
 
 
 class EpisodeTally:
@@ -91,6 +113,7 @@ class EpisodeTally:
             has_ended = played.game_over[now, index]
             report = {key: float(values[now, index]) for key, values in played.report.items()}
             report.pop(STRAY_NOTE, None)
+            report.pop(MASK_NOTE, None)
             self.reports.append(report | {CUT_NOTE: float(not has_ended)})
             self.owed[index] -= 1
             self.is_playing[index] = has_ended and self.owed[index] > 0
@@ -101,8 +124,9 @@ def evaluate(
 ) -> list[Metrics]:
     """The reports of --eval-episodes episodes, seeded alike each time, or none if a signal came."""
     env = env or make_evaluation_env(flags)
+    agent = jax.device_put(agent)
     play = compiled_play(env)
-    length = STEPS_IN_PURE_CALL if env.source.is_pure and not wants_pictures(flags) else 1
+    length = steps_in_a_call(env)
     tally = EpisodeTally(flags.eval_episodes, env.num_envs, flags.eval_max_episode_steps)
     noise = np.random.default_rng(flags.seed)
     next_news = time.monotonic() + SECONDS_BETWEEN_NEWS
@@ -112,13 +136,14 @@ def evaluate(
             if STOP_REQUEST.is_made:
                 return []
             if not tally.is_playing.any():
-                state = env.reset(evaluation_seed(flags) + len(tally.reports))
+                playing = start_playing(env, evaluation_seed(flags) + len(tally.reports))
                 tally.restart()
-            state, played = env.source.call(play, agent, state, noise.integers(2**31, size=length))
+            seeds = noise.integers(2**31, size=length)
+            playing, played = env.source.call(play, agent, playing, seeds)
             played = jax.tree.map(np.asarray, played)
             env.check(played.magnitudes, "during evaluation")
             if wants_pictures(flags) and tally.is_playing[0]:
-                screen.show(state)
+                screen.show(playing.state)
             tally.count(played)
             if time.monotonic() > next_news:
                 next_news = time.monotonic() + SECONDS_BETWEEN_NEWS

@@ -22,14 +22,17 @@ class Flags(Settings):
     env_id: str = "BipedalWalker-v3"  # an envpool, Gymnasium or JAX id, or module:Id-v0
     env_backend: Literal["auto", "envpool", "gymnasium", "jax"] = "auto"  # auto prefers envpool
     env_kwargs: Json = dataclasses.field(default_factory=dict)  # arguments for the environment
-    env_wrappers: tuple[str, ...] = ()  # Gymnasium wrappers as module:Class, innermost first
+    env_wrappers: tuple[str, ...] = ()  # Gymnasium's module:Class(name=value), innermost first
     action_repeat: Count = 1  # repeat each action and sum the rewards, within an episode
     actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
+    frame_stack: Count = 1  # the networks see so many of the episode's last observations
+    action_masks: bool = True  # choose only legal actions, where the environment says which are
     async_envs: bool = False  # give each Gymnasium environment a process of its own
 
     # The run
     seed: Whole = 1  # seed of the learner and of all environments
     device: Literal["auto", "cpu", "gpu"] = "auto"  # where the learner runs
+    devices: Count | None = None  # split a JAX task over so many GPUs or cores; by default, as pays
     total_timesteps: Whole | None = None  # step budget, in whole iterations; the preset's, or 1e6
     time_budget: Seconds | None = None  # from launch, such as 90s or 2h; lifts the preset's steps
     exp_name: str = ALGORITHM  # a name for the run
@@ -82,7 +85,8 @@ class CommandFlags(Flags):
     resume_if_present: bool = False  # with --run-dir: start, go on, or find the run finished
 
 
-RUNTIME_LEGACY = {"legacy_spaces": True}  # as LEGACY is for the algorithm's own settings
+# As LEGACY is for the algorithm's own settings.
+RUNTIME_LEGACY = {"legacy_spaces": True, "action_masks": False}
 
 
 def wants_pictures(flags: Flags) -> bool:

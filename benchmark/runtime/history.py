@@ -54,7 +54,7 @@ def remember(config: Record, key: str, earlier: object) -> None:
     config[key] = [*config.get(key, []), earlier]
 
 
-def record_trainer(folder: RunFolder, config: Record, flags: Flags) -> None:
+def record_trainer(folder: RunFolder, config: Record, flags: Flags, devices: int) -> None:
     """Note who trains from here on. Whatever trained before, and was different, stays on record."""
     now = {
         "script_sha256": hashlib.sha256(SCRIPT).hexdigest(),
@@ -62,6 +62,7 @@ def record_trainer(folder: RunFolder, config: Record, flags: Flags) -> None:
         "versions": library_versions(),
         "device": jax.devices()[0].device_kind,
         "cores": count_cores(),
+        "devices": devices,
     }
     if folder.checkpoints():
         earlier_script = config["script_sha256"]
@@ -74,7 +75,7 @@ def record_trainer(folder: RunFolder, config: Record, flags: Flags) -> None:
         if earlier_sources != flags.env_sources:
             remember(config, "earlier_env_sources", earlier_sources)
         earlier_machine = {
-            key: config.get(key, now[key]) for key in ("versions", "device", "cores")
+            key: config.get(key, now[key]) for key in ("versions", "device", "cores", "devices")
         }
         if not earlier_machine.items() <= now.items():
             remember(config, "earlier_machines", earlier_machine)
@@ -97,13 +98,15 @@ def record_scoring(folder: RunFolder, config: Record, flags: Flags, step: int) -
             best.replace(folder.checkpoint_path(f"best_until_step_{step}"))
 
 
-def write_config(folder: RunFolder, flags: Flags, step: int, trains: bool, seeds: int) -> Record:
+def write_config(
+    folder: RunFolder, flags: Flags, step: int, trains: bool, seeds: int, devices: int
+) -> Record:
     """For a run that starts or goes on at this step, as one of so many `seeds` in its process."""
     config = folder.read_config() if flags.resume else new_config(flags)
     if flags.resume:
         record_scoring(folder, config, flags, step)
     if trains:
-        record_trainer(folder, config, flags)
+        record_trainer(folder, config, flags, devices)
     if seeds > 1:
         config["seeds_in_process"] = max(seeds, config.get("seeds_in_process", 1))
     if flags.track:

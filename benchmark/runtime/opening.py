@@ -21,7 +21,7 @@ from .program import Program
 from .run import StartingPoint, TrainingRun
 from .run_folder import RunFolder, step_of
 from .screen import Screen
-from .stored_spaces import have_same_actions, have_same_observations
+from .stored_spaces import have_same_actions, have_same_observations, require_same_masks
 from .tracking import Tracker
 
 
@@ -31,6 +31,7 @@ def try_evaluation(flags: Flags, env: Environment) -> None:
             have_same_observations(env, scored) and have_same_actions(env, scored),
             f"Evaluation has {scored}, but training {env}.",
         )
+        require_same_masks(env, scored, "The training")
         if wants_pictures(flags):
             with contextlib.closing(Screen(flags, scored, video=None)) as screen:
                 screen.draw(scored.reset())
@@ -121,15 +122,16 @@ def open_run(
             return None
         warn_once("The budget is already spent. Raise --total-timesteps or --time-budget.")
 
-    config = write_config(folder, flags, progress.step, trains=not is_spent, seeds=seeds)
+    config = write_config(folder, flags, progress.step, not is_spent, seeds, program.devices)
     folder.write_spaces(program.env)
     (folder.path / "result.json").unlink(missing_ok=True)
     for path in folder.checkpoints():
         if step_of(path) > progress.step:
             path.rename(path.with_suffix(".damaged"))
+    times = f"{program.devices} x " if program.devices > 1 else ""
     say(
         f"{ALGORITHM} on {flags.env_id}, with {flags.num_envs} {flags.env_backend} environments "
-        f"and {config['device']}: {program.env}. Writing to {folder.name}"
+        f"and {times}{config['device']}: {program.env}. Writing to {folder.name}"
     )
     tracker = Tracker(flags, folder.path, config["run_id"]) if flags.track else None
     logger = MetricsLogger(folder.path, progress.step, tracker)

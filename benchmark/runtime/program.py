@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .acting import exact_policy, require_playable
 from .algorithm import init_agent, init_learner, iterate
 from .clock import LONGEST_CALL
 from .environment import Environment
 from .episodes import RUNTIME_METRICS
 from .errors import require
-from .evaluation import exact_policy, make_evaluation_env
-from .flags import Flags
-from .steps import BROKEN_NOTE, STRAY_NOTE, Magnitudes
+from .evaluation import make_evaluation_env, prepare_evaluation
+from .flags import Flags, evaluation_flags, wants_pictures
+from .goals import GoalMismatch
+from .sources.finding import SOURCES
+from .steps import BROKEN_NOTE, MASK_NOTE, STRAY_NOTE, Magnitudes
 from .vocabulary import EnvState, Metrics, TimeStep, masked_mean
 
 RECENT_EPISODES = 100  # in a training return
@@ -42,12 +47,21 @@ class IterationSummary(NamedTuple):
     metrics: Metrics
     mean_reward: Array
     broken_endings: Array
+    goal_mismatch: GoalMismatch | None
     recent: dict[str, Array]
+    devices_disagree: Array | bool = False
+
+
+class Endings(NamedTuple):
+    """Of a rollout's episodes. Arrays are (time, envs)."""
+
+    game_over: Array
+    report: dict[str, Array]
 
 
 class CallResult(NamedTuple):
     learner: Any
-    observations: Array  # some of the last iteration's, for the probe in a checkpoint
+    observations: Any  # some of the last iteration's, for the probe in a checkpoint
     summaries: IterationSummary  # with a leading axis of LONGEST_CALL
 
 
@@ -78,7 +92,7 @@ def check_metrics(flags: Flags, metrics: Metrics) -> None:
         require(is_number, f"The metric {name} is no single number. Log a mean, or each part.")
 
 
-def add_episodes(recent: dict[str, Array], steps: TimeStep) -> dict[str, Array]:
+def add_episodes(recent: dict[str, Array], steps: Endings) -> dict[str, Array]:
     """Put the reports of the episodes that ended in these steps before the earlier ones."""
     ended = steps.game_over
     later_endings = ended.sum() - ended.cumsum().reshape(ended.shape)
@@ -94,15 +108,24 @@ def is_all_finite(tree: Any) -> Array:
     return jnp.isfinite(numbers).all()
 
 
+RUN_ONCE = {"xla_backend_optimization_level": 0}  # To optimise such a program would not pay.
+
+
 class Program:
+    """On one device."""
+
+    devices = 1
+
     def __init__(self, flags: Flags, env: Environment) -> None:
+        require_playable(env)
         self.flags = flags
         self.env = env
         self.policy = exact_policy(flags, env)
         self.iterate = jax.jit(partial(iterate, flags, env))  # so that it is traced only once
-        unoptimised = {"xla_backend_optimization_level": 0}  # It runs once: that would not pay.
-        self.init = jax.jit(self.new_learner, compiler_options=unoptimised)
+        self.init = jax.jit(self.new_learner, compiler_options=RUN_ONCE)
+        self.checks_goals = getattr(flags, "relabels_goals", False) and env.has_goals
         self.kept_evaluation_env: Environment | None = None
+        self.prepared_evaluation: Future[Environment] | None = None
 
     def new_learner(self, seed: Array, agent: Any = None) -> tuple[Any, Any]:
         agent_key, learner_key = jax.random.split(jax.random.PRNGKey(seed))
@@ -112,20 +135,33 @@ class Program:
 
     def first_carry(self, learner: Any, env_seed: int) -> TrainingCarry:
         state = self.env.reset(env_seed)
-        names = sorted(state.last.report.keys() - {STRAY_NOTE, BROKEN_NOTE})
+        names = sorted(state.last.report.keys() - {STRAY_NOTE, BROKEN_NOTE, MASK_NOTE})
         no_episodes: Any = np.full(RECENT_EPISODES, np.nan, "float32")
         return TrainingCarry(learner, state, dict.fromkeys(names, no_episodes))
 
+    def steps_taken(self, carry: TrainingCarry, replay: Any) -> Array:
+        learner = join_replay(carry.learner, replay)
+        _, _, steps, _ = self.iterate(learner, carry.state, np.float32(0))
+        return steps.valid
+
     def stride(self, carry: TrainingCarry, replay: Any) -> int:
         """How many steps an iteration takes."""
-        learner = join_replay(carry.learner, replay)
-        _, _, steps, _ = jax.eval_shape(self.iterate, learner, carry.state, np.float32(0))
-        return steps.valid.size
+        return jax.eval_shape(self.steps_taken, carry, replay).size
 
-    def sample_observations(self, steps: TimeStep) -> Array:
-        observations = steps.observation.reshape(-1, *self.env.observation_shape)
-        most = PROBE_IMAGES if self.env.has_images else PROBE_VECTORS
-        return observations[:: math.ceil(len(observations) / most)]
+    def sample_observations(self, steps: TimeStep) -> Any:
+        most = PROBE_IMAGES if self.env.image_shapes else PROBE_VECTORS
+        gap = math.ceil(steps.valid.size / most)
+
+        def sample(array: Array) -> Array:
+            return array.reshape(steps.valid.size, *array.shape[2:])[::gap]
+
+        return jax.tree.map(sample, steps.observation)
+
+    def merge(
+        self, summary: IterationSummary, endings: Endings
+    ) -> tuple[IterationSummary, Endings]:
+        """Those of all devices, as one."""
+        return summary, endings
 
     def iteration(
         self, carry: TrainingCarry, replay: Any, spent: Array
@@ -134,17 +170,20 @@ class Program:
         learner, state, steps, metrics = self.iterate(learner, carry.state, spent)
         check_metrics(self.flags, metrics)
         learner, replay = split_replay(learner)
-        recent = add_episodes(carry.recent, steps)
+        previous = carry.state.last
         summary = IterationSummary(
             magnitudes=Magnitudes.of(steps),
             is_finite=is_all_finite(learner),
             metrics=metrics,
             mean_reward=masked_mean(steps.reward, steps.valid),
             broken_endings=jnp.sum(steps.report.get(BROKEN_NOTE, 0)),
-            recent=recent,
+            goal_mismatch=GoalMismatch.of(self.env, previous, steps) if self.checks_goals else None,
+            recent={},
         )
+        summary, endings = self.merge(summary, Endings(steps.game_over, steps.report))
+        recent = add_episodes(carry.recent, endings)
         carry = TrainingCarry(learner, state, recent)
-        return carry, replay, self.sample_observations(steps), summary
+        return carry, replay, self.sample_observations(steps), summary._replace(recent=recent)
 
     def advance(
         self, carry: TrainingCarry, replay: Any, shares: Array, count: Array
@@ -162,11 +201,36 @@ class Program:
             return jnp.zeros((LONGEST_CALL, *like.shape), like.dtype)
 
         _, _, observations, summary = jax.eval_shape(iteration, carry, replay, shares[0])
-        start = (carry, replay, jnp.zeros_like(observations), jax.tree.map(empty_rows, summary))
+        blank = jax.tree.map(jnp.zeros_like, observations)
+        start = (carry, replay, blank, jax.tree.map(empty_rows, summary))
         return jax.lax.fori_loop(0, count, one_more, start)
+
+    def jitted(self, carry: TrainingCarry) -> Any:
+        return jax.jit(self.advance, donate_argnums=1)
+
+    def compile(self, carry: TrainingCarry, replay: Any) -> Callable:
+        """`advance`. A pure evaluation is meanwhile compiled too, on a thread of its own."""
+        lowered = self.jitted(carry).lower(carry, replay, np.zeros(LONGEST_CALL, "float32"), 0)
+        scoring = SOURCES[evaluation_flags(self.flags).env_backend]
+        is_pure = scoring.is_pure and self.env.source.is_pure
+        if is_pure and self.flags.eval_episodes and not wants_pictures(self.flags):
+            helper = ThreadPoolExecutor(1)
+            agent = self.on_one_device(carry.learner.agent)
+            self.prepared_evaluation = helper.submit(prepare_evaluation, self.flags, agent)
+            helper.shutdown(wait=False)
+        return lowered.compile()
+
+    def place(self, carry: TrainingCarry, replay: Any) -> tuple[TrainingCarry, Any]:
+        """Where `advance` wants them."""
+        return carry, replay
+
+    def on_one_device(self, tree: Any) -> Any:
+        return tree
 
     def evaluation_env(self, flags: Flags) -> Environment:
         """A pure one is kept, and so compiled once. Any other must start anew to repeat itself."""
+        if self.prepared_evaluation:
+            return self.prepared_evaluation.result()
         env = self.kept_evaluation_env or make_evaluation_env(flags)
         if env.source.is_pure:
             self.kept_evaluation_env = env

@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
-
-from .algorithm import NAMES_ABOVE, PRESETS, Settings, act
+from .acting import can_sample
+from .algorithm import NAMES_ABOVE, Settings
+from .devices import check_devices, select_device
 from .episodes import RUNTIME_METRICS
 from .errors import UsageError, as_flag, require, require_at_most
 from .files import Record
 from .flags import CommandFlags, Flags, evaluation_flags, wants_pictures
 from .parsing import given_flags
+from .presets import preset_for
 from .process import warn_once
 from .run_folder import RunFolder
 from .sharing import shareable
 from .sources.finding import SOURCES, find_source
 from .tracking import tracking_account
-from .trust import modules_named, require_trusted
-from .user_code import hash_own_modules
+from .trust import classes_named, modules_named, require_trusted
+from .user_code import GIVEN_OBJECTS, hash_own_modules, import_name, is_from_python
 
 TASK_SETTINGS = {"env_id", "env_backend", "env_kwargs", "env_wrappers"}
 SCORED_TASK_SETTINGS = {"eval_env_id", "eval_env_backend", "eval_env_kwargs"}
-INPUT_SETTINGS = {"actor_keys", "legacy_spaces", "observation_origin"}  # what the networks see
+INPUT_SETTINGS = {"actor_keys", "frame_stack", "legacy_spaces", "observation_origin"}
 ORIGIN_SETTINGS = {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
-VIEWING_SETTINGS = {"device", "render", "capture_video", "checkpoint"}
+VIEWING_SETTINGS = {"device", "devices", "render", "capture_video", "checkpoint"}
 
 
 def require_own_names() -> None:
     """The two halves of a file share one namespace, in which the runtime has the last word."""
-    taken = [name for name, value in NAMES_ABOVE.items() if globals().get(name) is not value]
+    taken = [name for name, value in NAMES_ABOVE.items() if globals().get(name, value) is not value]
     require(
         not taken,
         f"This file defines {', '.join(taken)} above its banner, and the runtime below needs that "
@@ -43,8 +43,8 @@ def require_own_names() -> None:
 
 def names_on_resume(stored: Flags) -> tuple[set[str], set[str]]:
     """Which settings are inherited, and which cannot change."""
-    fixed = {*vars(Settings()), *TASK_SETTINGS, *INPUT_SETTINGS, *ORIGIN_SETTINGS, "action_repeat"}
-    return set(vars(stored)), fixed
+    fixed = {*vars(Settings()), *TASK_SETTINGS, *INPUT_SETTINGS, *ORIGIN_SETTINGS}
+    return set(vars(stored)), fixed | {"action_repeat", "action_masks"}
 
 
 def names_on_watch(stored: Flags) -> tuple[set[str], set[str]]:
@@ -58,7 +58,7 @@ def names_on_warm_start(stored: Flags, env_id: str) -> tuple[set[str], set[str]]
     fixed = {*stored.tied_to_weights(), *INPUT_SETTINGS}
     inherited = {*fixed, "action_repeat"}
     if env_id == stored.env_id:
-        inherited |= {*TASK_SETTINGS, *SCORED_TASK_SETTINGS, "async_envs"}
+        inherited |= {*TASK_SETTINGS, *SCORED_TASK_SETTINGS, "async_envs", "action_masks"}
     if hasattr(stored, "free_to_retrain"):
         fixed -= set(stored.free_to_retrain())
     return inherited, fixed
@@ -98,17 +98,6 @@ def inherited_flags(given: Record) -> Record:
     return inherited
 
 
-def select_device(device: str) -> None:
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
-    platforms = "cpu" if device == "cpu" else os.environ.get("JAX_PLATFORMS")
-    if platforms:  # Callbacks need the CPU too.
-        jax.config.update("jax_platforms", platforms if "cpu" in platforms else f"{platforms},cpu")
-    if device == "gpu" or platforms == "cuda":
-        has_gpu = jax.default_backend() == "gpu"
-        require(has_gpu, "JAX sees no GPU. Install jax[cuda12], or give --device cpu.")
-
-
 def backends_for(flags: Flags, given: Record) -> Record:
     """The sources of training, and of an evaluation on another id."""
     backend = find_source(flags.env_id, flags.env_backend, bool(flags.env_wrappers)).name
@@ -120,16 +109,6 @@ def backends_for(flags: Flags, given: Record) -> Record:
     except UsageError:
         other = find_source(other_id, "auto")
     return {"env_backend": backend, "eval_env_backend": other.name}
-
-
-def preset_for(env_id: str, backend: str) -> Record:
-    source = SOURCES[backend]
-    words = {env_id, *source.family_of(env_id), backend, jax.default_backend()}
-    preset = {"total_timesteps": 1_000_000} | source.defaults_of(env_id)
-    for name, values in PRESETS.items():
-        if set(name.split()) <= words:
-            preset |= values
-    return preset
 
 
 def step_budget_for(given: Record, inherited: Record, preset: Record) -> Record:
@@ -147,7 +126,12 @@ def hash_task(flags: Flags) -> dict[str, str]:
     modules = [module for _, _, module in modules_named(vars(flags))]
     for task in (flags, evaluation_flags(flags)):
         modules += find_source(task.env_id, task.env_backend).modules_behind(task.env_id)
-    return hash_own_modules(modules)
+    hashes = hash_own_modules(modules)
+    for _, name in classes_named(vars(flags)):
+        if is_from_python(name):
+            import_name(name)  # which asks for it, if it has not been given
+            hashes[name] = GIVEN_OBJECTS[name].digest
+    return hashes
 
 
 def check_flags(flags: Flags, given: Record) -> None:
@@ -165,8 +149,9 @@ def check_flags(flags: Flags, given: Record) -> None:
     require(can_wrap or not flags.env_wrappers, "--env-wrappers need the gymnasium backend.")
     is_shown = flags.watch or wants_pictures(flags)
     require(flags.eval_episodes or not is_shown, "There is nothing to show in --eval-episodes 0.")
-    can_sample = len(inspect.signature(act).parameters) > 4
-    require(can_sample or not flags.eval_sample, "This file's act takes no key, so cannot sample.")
+    require(
+        can_sample() or not flags.eval_sample, "This file's act takes no key, so cannot sample."
+    )
 
     sums = {f"{key}_sum" for key in flags.log_info_sum}
     for key in given.get("log_info", ()):
@@ -175,6 +160,7 @@ def check_flags(flags: Flags, given: Record) -> None:
             not is_taken, f"--log-info {key} would hide a metric. Rename it in the environment."
         )
     Settings.check(flags)
+    check_devices(flags)
 
 
 def check_new_task(flags: Flags) -> None:
@@ -202,9 +188,10 @@ def resolve_flags(arguments: Sequence[str]) -> Flags:
     given = read_command(arguments)
     inherited = inherited_flags(given)
     chosen = Flags(**inherited | given)
-    select_device(chosen.device)
+    require_at_most(chosen, devices=1024, frame_stack=256)
+    select_device(chosen)
     backends = backends_for(chosen, given)
-    preset = preset_for(chosen.env_id, backends["env_backend"])
+    preset = preset_for(dataclasses.replace(chosen, **backends))
     step_budget = step_budget_for(given, inherited, preset)
 
     flags = Flags(**preset | inherited | given | backends | step_budget)

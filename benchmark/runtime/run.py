@@ -16,7 +16,7 @@ import numpy as np
 from .checkpoints import Checkpointer, arrays_by_path
 from .clock import Clock, share_spent
 from .episodes import announce_evaluation, average_reports
-from .errors import RunError, UsageError
+from .errors import RunError, UsageError, require
 from .evaluation import evaluate
 from .faults import EnvironmentFailed, EnvironmentMisused
 from .files import Record
@@ -25,6 +25,8 @@ from .process import STOP_REQUEST, say
 from .program import CallResult, IterationSummary, Program
 from .run_folder import RunFolder
 from .vocabulary import Metrics
+
+RowCallback = Callable[[Record], object]  # It gets each row of metrics, and False ends the run.
 
 
 class Diverged(RunError):
@@ -39,6 +41,13 @@ class StartingPoint(NamedTuple):
     learner: Any
     replay: Any
     env_seed: int
+
+
+def random_like(array: np.ndarray) -> np.ndarray:
+    random = np.random.default_rng(0)
+    if array.dtype == np.uint8:
+        return random.integers(256, size=array.shape, dtype=np.uint8)
+    return random.standard_normal(array.shape, "float32")
 
 
 def exit_status_for(error: BaseException | None) -> int:
@@ -65,12 +74,11 @@ class TrainingRun:
         self.logger = logger
         self.checkpointer = Checkpointer(folder, self.flags.keep_checkpoints)
 
-        self.learner = start.learner
+        self.learner = program.on_one_device(start.learner)
         self.env_seed = start.env_seed
         replay = start.replay
         self.fetch_replay: Callable[[], Any] = lambda: replay  # Whoever holds it next sets this.
-        shape = (16, *self.env.observation_shape)
-        self.observations: Any = np.random.default_rng(0).standard_normal(shape, "float32")
+        self.observations = jax.tree.map(random_like, self.env.zeros((16,)))
 
         self.first_step = self.progress.step
         self.saved_step = self.progress.step if folder.checkpoints() else None
@@ -84,6 +92,9 @@ class TrainingRun:
         self.final_metrics: Metrics = {}
         self.status = "failed"
         self.error: Exception | None = None
+        self.callback: RowCallback | None = None
+        self.called_back_step = self.progress.step
+        self.is_ended_by_callback = False
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -101,7 +112,8 @@ class TrainingRun:
         if STOP_REQUEST.is_made:
             return []
         is_warming_up = not self.learning  # Its pace says nothing of the pace to come.
-        return self.clock.plan(ahead, is_warming_up or self.env.source.steps_in_python)
+        needs_host = self.env.source.steps_in_python or self.callback is not None
+        return self.clock.plan(ahead, one_at_a_time=is_warming_up or needs_host)
 
     def check(self, summary: IterationSummary, learner: Any, step: int) -> None:
         when = f"between steps {step} and {step + self.clock.stride}"
@@ -110,6 +122,14 @@ class TrainingRun:
             arrays = arrays_by_path(learner._asdict())
             names = (name for name, array in arrays.items() if not np.isfinite(array).all())
             raise Diverged(f"{next(names, 'It')} diverged {when}. Try a lower --learning-rate.")
+        if summary.goal_mismatch:
+            with self.env.blaming(when):
+                summary.goal_mismatch.check()
+        require(
+            not summary.devices_disagree,
+            f"The devices came to different agents {when}. All that changes the agent must go "
+            "through env.mean_over_devices. Mend that, or give --devices 1.",
+        )
 
     def take(self, result: CallResult, count: int) -> None:
         """Accept a call's iterations, if all of them were sound."""
@@ -146,6 +166,14 @@ class TrainingRun:
         self.logger.log(self.progress, self.learning | row)
         self.logged_step = self.progress.step
         self.unlogged_seconds = 0.0
+
+    def call_back(self) -> None:
+        """Once for each row, when any evaluation is in it."""
+        row = self.logger.last_row
+        if self.callback and row.get("step", 0) > self.called_back_step:
+            self.called_back_step = row["step"]
+            answer = self.callback(dict(row))
+            self.is_ended_by_callback = answer is False or answer is np.False_
 
     def checkpoint_tree(self) -> Record:
         """By the probe, another file is known to play the same policy."""
@@ -211,6 +239,8 @@ class TrainingRun:
             self.final_episodes, self.final_metrics = self.evaluate()
         if self.final_episodes or not STOP_REQUEST.is_made:
             self.status = "finished"
+            if not self.is_ended_by_callback:
+                self.call_back()
         else:
             self.status = "interrupted"
             folder = shlex.quote(self.folder.name)
@@ -223,6 +253,7 @@ class TrainingRun:
         return {
             "status": self.status,
             "failure": failure,
+            "ended_by_callback": self.is_ended_by_callback and self.clock.spent() < 1,
             "env_steps": self.progress.step,
             "wall_seconds": self.clock.elapsed(),
             "compile_seconds": self.progress.compile_seconds,

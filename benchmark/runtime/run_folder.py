@@ -111,14 +111,16 @@ class RunFolder:
 
     def write_spaces(self, mapping: SpaceMap) -> None:
         both = {"observation": mapping.observation_space, "action": mapping.action_space}
-        text = json.dumps(both, default=describe_space)
+        text = json.dumps(both | {"action_mask": mapping.mask_source}, default=describe_space)
         write_atomically(self.path / "spaces.json", text.encode())
 
     def read_spaces(self, flags: Flags) -> SpaceMap | None:
         """Those that it was trained on, if spaces.json is there and says which."""
         stored = read_json(self.path / "spaces.json")
         try:
-            return SpaceMap(read_space(stored["observation"]), read_space(stored["action"]), flags)
+            observations = read_space(stored["observation"])
+            actions = read_space(stored["action"])
+            return SpaceMap(observations, actions, flags, stored.get("action_mask"))
         except (LookupError, TypeError, ValueError, AttributeError, SyntaxError):
             return None
 

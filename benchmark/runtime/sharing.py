@@ -8,6 +8,7 @@ PASSWORD_NAME = re.compile(r"secret|passw(or)?d|passphrase|credential|(?<![a-z])
 KEY_NAME = re.compile(r"key$|tokens?$|api_?keys$|auth(?!or$)|cookie|bearer|key_?id$|(?<![a-z])dsn$")
 ADDRESS_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 ADDRESS_SECRET = re.compile(r"(?i)([?&][\w-]*(?:key|token|secret|password|sig\w*)=)[^&\s]+")
+TEXT_ARGUMENT = re.compile(r"""(\w+)(["']?\s*[=:]\s*)("[^"]*"|'[^']*')""")  # as a wrapper has them
 HOME_FOLDER = re.compile(r"""(?<![\w.:/~])(/root|/(home|Users)/[^/\s"']+)(?![\w.-])""")
 FOLDERS_FROM_ROOT = re.compile(r"""(?:(?<=file://)|(?<![\w.:/~]))(/[^/\s"']+)+(?=/)""")
 
@@ -22,7 +23,13 @@ def is_secret(name: object, value: Any) -> bool:
     return bool(KEY_NAME.search(spelled)) and not isinstance(value, int | float)
 
 
+def mask_argument(match: re.Match) -> str:
+    name, sign, value = match.groups()
+    return f"{name}{sign}{MASK!r}" if is_secret(name, value) else match[0]
+
+
 def shareable_text(text: str) -> str:
+    text = TEXT_ARGUMENT.sub(mask_argument, text)
     text = ADDRESS_LOGIN.sub(MASK, text)
     text = ADDRESS_SECRET.sub(rf"\1{MASK}", text)
     if HOME_FOLDER.fullmatch(text.rstrip("/")):

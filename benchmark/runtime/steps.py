@@ -9,17 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .actions import IGNORE_MASKS, MASK_KEYS, is_sound_mask
 from .errors import UsageError, require
 from .faults import FaultFound
 from .flags import Flags
-from .process import warn_once
-from .spaces import CATEGORY_SPACES, SpaceMap, bounds, parts
-from .vocabulary import TimeStep
+from .space_parts import CATEGORY_SPACES, bounds, parts
+from .spaces import SpaceMap
+from .vocabulary import Senses, TimeStep
 
 LARGEST_VALUE = 1e19  # float32 cannot square more
 # Keys of a report that are notes on a single step, and no part of an episode's record.
 STRAY_NOTE = "value outside its space"
 BROKEN_NOTE = "ended on a value that is not finite"
+MASK_NOTE = "has an unsound mask"
+MASK_CLAUSE = (
+    "its action mask allowed no action in mid-episode, or was missing, or was not of 0 and 1. "
+    f"End the episode where nothing is legal, {IGNORE_MASKS}"
+)
 
 
 class RawStep(NamedTuple):
@@ -68,13 +74,14 @@ def find_strays(mapping: SpaceMap, observation: Any, size: int) -> Any:
     return strays
 
 
-def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str]) -> TimeStep:
-    """On NumPy's arrays or JAX's. `keys` says which info values go into the report."""
+def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str], mask: Any = None) -> TimeStep:
+    """On NumPy's arrays or JAX's. `keys` says which info values go into the report.
+
+    An encoded `mask` stands in for the one that the step itself has.
+    """
     numpy = raw.reward.__array_namespace__()
     batch = raw.reward.shape[:1]
     require((raw.reward.size,) == batch, "its reward is no single number")
-    if "action_mask" in raw.info:
-        warn_once("The environment's action_mask is ignored: any action may be chosen.")
     reward = raw.reward.ravel().astype("float32")
     terminated = raw.terminated.ravel().astype(bool)
     truncated = raw.truncated.ravel().astype(bool)
@@ -90,9 +97,16 @@ def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str]) -> TimeStep
         report[STRAY_NOTE] = numpy.where(done, -np.inf, strays).astype("float32")
     # Physics that blows up may end its episode. The value of a terminal observation is unused.
     if not mapping.has_images:
-        is_broken = terminated & ~(abs(observation) < LARGEST_VALUE).all(axis=1)
-        observation = numpy.where(is_broken[:, None], 0, observation)
+        vector, images = mapping.split(observation)
+        is_broken = terminated & ~(abs(vector) < LARGEST_VALUE).all(axis=1)
+        vector = numpy.where(is_broken[:, None], 0, vector)
+        observation = Senses(vector, images) if images else vector
         report[BROKEN_NOTE] = is_broken.astype("float32")
+    if mapping.mask_source:
+        mask = mapping.find_mask(raw.observation, raw.info, batch) if mask is None else mask
+        is_sound = is_sound_mask(mask)
+        report[MASK_NOTE] = (~is_sound & ~done).astype("float32")
+        mask = (mask != 0) | ~is_sound[:, None, None]  # An episode's last may be empty.
     return TimeStep(
         observation=observation,
         reward=reward,
@@ -101,13 +115,15 @@ def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str]) -> TimeStep
         valid=numpy.ones_like(done),
         game_over=done,
         report=report,
+        action_mask=mask,
     )
 
 
-def first_raw_step(observation: Any, size: int, info: dict[str, Any] | None = None) -> RawStep:
-    """What a reset gives, in the form of a step."""
+def first_raw_step(observation: Any, size: int, info: dict[str, Any]) -> RawStep:
+    """What a reset gives, in the form of a step. Of its info, only a mask counts."""
     zeros = np.zeros(size)
-    return RawStep(observation, reward=zeros, terminated=zeros, truncated=zeros, info=info or {})
+    masks = {key: info[key] for key in MASK_KEYS if key in info}
+    return RawStep(observation, reward=zeros, terminated=zeros, truncated=zeros, info=masks)
 
 
 class Magnitudes(NamedTuple):
@@ -116,14 +132,18 @@ class Magnitudes(NamedTuple):
     observation: Any
     reward: Any
     stray: Any
+    unsound_masks: Any
 
     @staticmethod
     def of(steps: TimeStep) -> Magnitudes:
         strays = steps.report.get(STRAY_NOTE)
+        masks = steps.report.get(MASK_NOTE)
+        seen = steps.observation
         return Magnitudes(
-            observation=abs(steps.observation).sum(),
+            observation=abs(seen.vector if isinstance(seen, Senses) else seen).sum(),
             reward=abs(steps.reward).sum(),
             stray=-np.inf if strays is None else strays.max(),
+            unsound_masks=0.0 if masks is None else masks.sum(),
         )
 
     def check(self, observation_space: Any) -> None:
@@ -134,3 +154,4 @@ class Magnitudes(NamedTuple):
                 raise FaultFound(f"gave a {kind} {name}")
         if self.stray > -math.inf:
             raise FaultFound(f"gave the observation {self.stray:g}, outside {observation_space},")
+        require(not self.unsound_masks, MASK_CLAUSE)

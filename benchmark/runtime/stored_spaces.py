@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 from .errors import require
 from .files import Record
-from .spaces import CATEGORY_SPACES, SpaceMap, bounds, parts
+from .space_parts import CATEGORY_SPACES, bounds, parts
+from .spaces import SpaceMap
 
 SPACE_ATTRIBUTES = ("dtype", "low", "high", "bounded_below", "bounded_above", "n", "nvec", "start")
 
@@ -73,7 +74,7 @@ def have_same_actions(first: SpaceMap, second: SpaceMap) -> bool:
     """Whether each output of a network stands for the same action in both."""
     if (first.action_choices is None) != (second.action_choices is None):
         return False
-    if not np.array_equal(first.bounded, second.bounded):
+    if first.action_size != second.action_size or not np.array_equal(first.bounded, second.bounded):
         return False
     pairs = [(first.scale.centre, second.scale.centre), (first.scale.reach, second.scale.reach)]
     slack = 1e-5 * np.abs(first.scale.reach)  # One may have its bounds in 64 bits.
@@ -93,6 +94,8 @@ def layout_of(space: Any) -> list[tuple[str, int, list[int]]]:
 def have_same_observations(first: SpaceMap, second: SpaceMap) -> bool:
     """A plain vector may stand for a space with parts, as one simulator's does for another's."""
     if first.observation_shape != second.observation_shape:
+        return False
+    if first.image_shapes != second.image_shapes:
         return False
     both = [first.observation_space, second.observation_space]
     if any(isinstance(space, spaces.Box) for space in both):
@@ -116,4 +119,13 @@ def require_same_meaning(trained: SpaceMap, played: SpaceMap, whose: str) -> Non
         f"{whose} does not fit this task: it learned to act in {one_line(trained.action_space)}, "
         f"and its actions would mean something else in {one_line(played.action_space)}. A wrapper "
         "can give the task the actions that it had.",
+    )
+
+
+def require_same_masks(trained: SpaceMap, played: SpaceMap, whose: str) -> None:
+    """A policy that was never allowed an illegal action has not learned to avoid one."""
+    require(
+        played.mask_source or not (trained.mask_source and played.flags.action_masks),
+        f"{whose} has a mask from {trained.mask_source}, and {played.flags.env_id} on "
+        f"{played.flags.env_backend} has none. Give it one, or give --no-action-masks.",
     )

@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from .exchange import from_all_devices, is_on_several_devices
+
 RESOLUTION = 2e-6  # of a value's size: 17 to 34 times the gap between two float32s
 SMALL_SHARE = 1e-3  # of a stream, below which rounding could swallow what a batch changes
 STATISTICS = ("mean", "variance", "samples")
@@ -41,14 +43,23 @@ def steady_deviation(moments: Any) -> Array:
     return jnp.sqrt(jnp.where(is_constant, 1e36, variance) + 1e-36)
 
 
+def summarise(values: Array, counts: Array, variances: Array | None = None) -> tuple[Array, ...]:
+    """The count, mean and variance of values, or of groups with these means and variances."""
+    count = counts.sum()
+    weights = counts / jnp.maximum(count, 1)
+    average = partial(jnp.tensordot, weights, axes=counts.ndim, precision="highest")
+    first = values[(0,) * counts.ndim]  # Measured from this, a constant has no rounding error.
+    mean = first + average(values - first)
+    squares = (values - mean) ** 2
+    return count, mean, average(squares if variances is None else squares + variances)
+
+
 def merge_batch(moments: Any, values: Array, valid: Array) -> Any:
     """`Moments` with the valid ones of these values counted in, as in Chan et al., 1979."""
-    count = valid.sum()
-    weights = valid / jnp.maximum(count, 1)
-    average = partial(jnp.tensordot, weights, axes=valid.ndim, precision="highest")
-    first = values[(0,) * valid.ndim]  # Measured from this, a constant has no rounding error.
-    batch_mean = first + average(values - first)
-    batch_variance = average((values - batch_mean) ** 2)
+    count, batch_mean, batch_variance = summarise(values, valid)
+    if is_on_several_devices():
+        counts, means, variances = from_all_devices((count, batch_mean, batch_variance))
+        count, batch_mean, batch_variance = summarise(means, counts, variances)
 
     samples = moments.samples + count
     share = count / jnp.maximum(samples, 1)

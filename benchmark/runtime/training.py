@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import numpy as np
 
 from .clock import LONGEST_CALL
@@ -21,8 +20,9 @@ from .opening import open_run, seed_of_environments, try_out
 from .process import STOP_REQUEST, say
 from .program import CallResult, Program, TrainingCarry
 from .progress_line import ProgressLine
-from .run import TrainingRun
+from .run import RowCallback, TrainingRun
 from .run_folder import RunFolder
+from .sharding import make_program
 
 
 class Dispatcher(Protocol):
@@ -45,12 +45,10 @@ class LoneDispatcher:
     """For one run."""
 
     def __init__(self, program: Program, carries: list[TrainingCarry], replays: list[Any]) -> None:
+        self.program = program
         self.source = program.env.source
-        self.carry = carries.pop()
-        self.replay = replays.pop()
-        advance = jax.jit(program.advance, donate_argnames="replay")
-        shares = np.zeros(LONGEST_CALL, "float32")
-        self.advance = advance.lower(self.carry, self.replay, shares, 0).compile()
+        self.carry, self.replay = program.place(carries.pop(), replays.pop())
+        self.advance = program.compile(self.carry, self.replay)
 
     def send(self, shares: np.ndarray, count: int) -> CallResult:
         self.carry, self.replay, observations, summaries = self.source.call(
@@ -59,7 +57,7 @@ class LoneDispatcher:
         return CallResult(self.carry.learner, observations, summaries)
 
     def receive(self, sent: CallResult) -> list[CallResult]:
-        return [sent]
+        return [self.program.on_one_device(sent)]
 
     def replay_of(self, index: int) -> Any:
         return self.replay
@@ -119,7 +117,7 @@ class TrainingLoop:
 
     def stop_if_over(self, index: int, run: TrainingRun) -> None:
         """It is saved at once, since the device may go on with the others."""
-        if run.clock.spent() >= 1 or STOP_REQUEST.is_made:
+        if run.clock.spent() >= 1 or run.is_ended_by_callback or STOP_REQUEST.is_made:
             del self.training[index]
             run.stop_training()
 
@@ -131,6 +129,8 @@ class TrainingLoop:
             self.for_each_run(lambda _, run: run.evaluate() if run in due else None)
             for run in self.training.values():
                 run.clock.leave_out(time.monotonic() - started)
+        self.for_each_run(lambda _, run: run.call_back())
+        self.for_each_run(self.stop_if_over)
         if any(run.clock.is_save_due() for run in self.training.values()):
             self.for_each_run(lambda _, run: run.save())
 
@@ -169,6 +169,7 @@ def train_seeds(
     home: str,
     make_dispatcher: MakeDispatcher = LoneDispatcher,
     sharing: int = 1,
+    callback: RowCallback | None = None,
 ) -> None:
     """Train runs that differ only in their seeds and folders. One that fails does so alone.
 
@@ -186,12 +187,13 @@ def train_seeds(
         try_out(seeds[0], env)
         if STOP_REQUEST.is_made:
             return
-        program = Program(seeds[0], env)
+        program = make_program(seeds[0], env, may_split=make_dispatcher is LoneDispatcher)
         for flags, folder in zip(seeds, folders, strict=True):
             stack.callback(folder.close)
             try:
                 if run := open_run(program, flags, folder, launch_time, sharing):
                     stack.callback(run.close)
+                    run.callback = callback
                     runs.append(run)
             except (UsageError, RunError, OSError) as error:
                 failures[folder] = error
@@ -206,5 +208,7 @@ def train_seeds(
         raise RunError(f"{len(failures)} of {len(seeds)} seeds did not finish.")
 
 
-def train_run(flags: Flags, launch_time: float, home: str) -> None:
-    train_seeds([flags], launch_time, home)
+def train_run(
+    flags: Flags, launch_time: float, home: str, callback: RowCallback | None = None
+) -> None:
+    train_seeds([flags], launch_time, home, callback=callback)

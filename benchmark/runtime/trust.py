@@ -12,27 +12,43 @@ import gymnasium
 
 from .errors import as_flag, require
 from .files import Record, read_json
-from .user_code import import_name, locate_module, wrapper_path
-
-NAMING_SETTINGS = ("env_id", "eval_env_id", "env_wrappers", "env_kwargs", "eval_env_kwargs")
+from .user_code import import_name, is_from_python, locate_module, read_wrapper
 
 
 def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, dict | list | tuple | set):
         for part in value.values() if isinstance(value, dict) else value:
             yield from texts_in(part)
 
 
+def classes_named(settings: Record) -> Iterator[tuple[str, str]]:
+    """Each setting that names something to be called, with that name."""
+    for setting in ("env_id", "eval_env_id"):
+        for text in texts_in(settings.get(setting)):
+            yield setting, text
+    for text in texts_in(settings.get("env_wrappers")):
+        yield "env_wrappers", read_wrapper(text).path
+
+
+def arguments_in(settings: Record) -> Iterator[tuple[str, str]]:
+    """Each text that an environment or a wrapper is handed, with its setting."""
+    for setting in ("env_kwargs", "eval_env_kwargs"):
+        for text in texts_in(settings.get(setting)):
+            yield setting, text
+    for call in map(read_wrapper, texts_in(settings.get("env_wrappers"))):
+        for text in texts_in([call.arguments, call.options]):
+            yield "env_wrappers", text
+
+
 def modules_named(settings: Record) -> Iterator[tuple[str, str, str]]:
     """Each setting that has a module:name in it, with that text and its module."""
-    for setting in NAMING_SETTINGS:
-        for text in texts_in(settings.get(setting)):
-            path = wrapper_path(text) if setting == "env_wrappers" else text
-            is_argument = setting.endswith("kwargs")
-            if ":" in path and (not is_argument or re.fullmatch(r"[\w.]+:[\w.]+", path)):
-                yield setting, path, path.partition(":")[0]
+    arguments = arguments_in(settings)
+    handed = [(name, text) for name, text in arguments if re.fullmatch(r"[\w.]+:[\w.]+", text)]
+    for setting, path in [*classes_named(settings), *handed]:
+        if ":" in path and not is_from_python(path):
+            yield setting, path, path.partition(":")[0]
 
 
 def is_run_or_grid(folder: Path) -> bool:
@@ -57,13 +73,13 @@ def is_environment_class(found: Any) -> bool:
     return inspect.isclass(found) and hasattr(found, "reset") and hasattr(found, "step")
 
 
-def is_of_its_kind(setting: str, path: str) -> bool:
+def is_of_its_kind(setting: str, path: str, is_argument: bool) -> bool:
     """A Gymnasium id is no attribute of its module, and is made by the registry."""
-    if setting == "env_wrappers":
+    if setting == "env_wrappers" and not is_argument:
         found = import_name(path)
         return inspect.isclass(found) and issubclass(found, gymnasium.Env)
     module, _, name = path.rpartition(":")
-    if setting.endswith("kwargs") or not hasattr(import_name(module), name.partition(".")[0]):
+    if is_argument or not hasattr(import_name(module), name.partition(".")[0]):
         return True
     return name in gymnasium.registry or is_environment_class(import_name(path))
 
@@ -71,6 +87,7 @@ def is_of_its_kind(setting: str, path: str) -> bool:
 def require_trusted(run: Path, stored: Record, given: Record) -> None:
     """Refuse the code that stored settings would bring in, unless the user has named it too."""
     named = {module for _, _, module in modules_named(given)}
+    called = list(classes_named(stored))
     for setting, path, module in modules_named(stored):
         if module in named:
             continue
@@ -79,9 +96,10 @@ def require_trusted(run: Path, stored: Record, given: Record) -> None:
         is_program = module.partition(".")[0] in sys.stdlib_module_names or "__main__" in module
         require(not is_program, f"{opening}, which is no environment's module. {remedy}")
         require(not came_with_run(module, run), f"{opening}, which came with it. {remedy}")
-        require(is_of_its_kind(setting, path), f"{opening}, which is no such class. {remedy}")
-    for setting in {"env_kwargs", "eval_env_kwargs"} & stored.keys():
-        for text in set(texts_in(stored[setting])) - set(texts_in(given)):
+        is_right = is_of_its_kind(setting, path, is_argument=(setting, path) not in called)
+        require(is_right, f"{opening}, which is no such class. {remedy}")
+    for setting, text in arguments_in(stored):
+        if text not in [*texts_in(given), *(each for _, each in arguments_in(given))]:
             # A simulator may unpickle the files that it is pointed to.
             is_stored_file = os.path.exists(text) and lies_in_stored_folder(Path(text).absolute())
             remedy = f"If you trust it, give it yourself with {as_flag(setting)}."

@@ -10,9 +10,23 @@ import pkgutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .errors import UsageError
+from .errors import UsageError, require
+
+FROM_PYTHON = "from-python"  # in place of a module, for an object that a run can name but not store
+
+
+class GivenObject(NamedTuple):
+    value: Any
+    digest: str  # which tells it from another of its name
+
+
+GIVEN_OBJECTS: dict[str, GivenObject] = {}  # by from-python:name, while `jitrl.train` runs
+
+
+def is_from_python(name: str) -> bool:
+    return name.startswith(f"{FROM_PYTHON}:")
 
 
 def search_working_folder() -> None:
@@ -23,6 +37,13 @@ def search_working_folder() -> None:
 
 def import_name(name: str, remedy: str = "Install it, or put it in this folder.") -> Any:
     """A module, or module:attribute."""
+    if is_from_python(name):
+        require(
+            name in GIVEN_OBJECTS,
+            f"{name.partition(':')[2]} was given from Python, and a run cannot store it. Give it "
+            "to jitrl.train again, as env= or in env_wrappers=.",
+        )
+        return GIVEN_OBJECTS[name].value
     search_working_folder()
     try:
         return pkgutil.resolve_name(name if ":" in name else f"{name}:")
@@ -30,9 +51,28 @@ def import_name(name: str, remedy: str = "Install it, or put it in this folder."
         raise UsageError(f"Cannot import {name} ({error}). {remedy}") from error
 
 
-def wrapper_path(wrapper: str) -> str:
-    """module:Class, which may also be written module.Class."""
-    return wrapper if ":" in wrapper else ":".join(wrapper.rsplit(".", 1))
+class WrapperCall(NamedTuple):
+    path: str  # module:Class
+    arguments: list[Any]
+    options: dict[str, Any]
+
+
+def read_wrapper(text: str) -> WrapperCall:
+    """From module:Class or module.Class, and any literals in brackets. Nothing is evaluated."""
+    name, bracket, rest = text.strip().partition("(")
+    path = name.strip() if ":" in name else ":".join(name.strip().rsplit(".", 1))
+    try:
+        call: Any = ast.parse(f"wrapper({rest if bracket else ')'}", mode="eval").body
+        if not isinstance(call.func, ast.Name) or not all(each.arg for each in call.keywords):
+            raise ValueError("it is no single call")
+        arguments = [ast.literal_eval(each) for each in call.args]
+        options = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(
+            f"The arguments of the wrapper {path} must be Python literals, as in "
+            "'module:Class(size=4, mode=\"zero\")', with quotes around the whole."
+        ) from error
+    return WrapperCall(path, arguments, options)
 
 
 def locate_module(module: str) -> list[Path]:

@@ -15,12 +15,15 @@ import numpy as np
 from jax import Array
 from jax.experimental import io_callback
 
+from ..actions import mask_key_in
 from ..errors import require
 from ..files import Record
 from ..flags import Flags
+from ..goals import Judge, make_judge
 from ..process import count_cores
-from ..spaces import SpaceMap, narrow_type
-from ..steps import RawStep, info_keys, make_step
+from ..space_parts import narrow_type
+from ..spaces import SpaceMap
+from ..steps import RawStep, first_raw_step, info_keys, make_step
 from ..user_code import import_name
 from ..vocabulary import TimeStep
 from .protocol import Source
@@ -104,11 +107,28 @@ class EnvpoolSource(Source):
             "times softer. envpool 1.2.7 has the real one, and needs Python 3.12 or later.",
         )
 
-    def reset(self, seed: int) -> tuple[EnvpoolState, Any]:
+    def find_mask_source(self, seed: int) -> str | None:
+        key = mask_key_in([name.removeprefix("info:") for name in self.envs.spec.state_array_spec])
+        return f"info[{key!r}]" if key else None
+
+    def find_judge(self) -> Judge | None:
+        """envpool offers no such function. Fetch's is a distance, as its config says."""
+        if not self.mapping.flags.env_id.startswith("Fetch"):
+            return None
+        config = self.envs.config
+
+        def reward_of(achieved: Array, goal: Array) -> Array:
+            distance = jnp.linalg.norm(achieved - goal, axis=-1)
+            is_far = distance > config["distance_threshold"]
+            return -1.0 * is_far if config["reward_type"] == "sparse" else -distance
+
+        return make_judge(reward_of, has_ended=None)
+
+    def reset(self, seed: int) -> tuple[EnvpoolState, RawStep]:
         """envpool takes its seed once, when it is made."""
         overdue: Any = np.zeros(self.num_envs, bool) if self.ends_episodes else None
-        observation, _ = self.envs.reset()
-        return EnvpoolState(self.handle, overdue), observation
+        observation, info = self.envs.reset()
+        return EnvpoolState(self.handle, overdue), first_raw_step(observation, self.num_envs, info)
 
     def step_all(self, handle: Array, action: Array) -> tuple[Array, RawStep]:
         with jax.enable_x64(True):

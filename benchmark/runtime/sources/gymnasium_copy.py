@@ -7,6 +7,7 @@ import math
 import os
 import random as python_random
 import signal
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -16,14 +17,15 @@ import psutil
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from ..actions import MASK_KEY, MASK_METHOD, is_legal, mask_key_in
 from ..errors import UsageError, require
 from ..faults import OLD_GYM_CLAUSE, describe_fault
 from ..files import Record
 from ..flags import Flags
 from ..process import end_processes, surviving
-from ..spaces import SpaceMap, parts
+from ..space_parts import parts
+from ..spaces import SpaceMap
 from ..steps import RawStep, info_keys, read_info
-from ..user_code import import_name, wrapper_path
 
 FAULT_KEY = "fault in a copy"  # of an info
 REWARD_SPACE = spaces.Box(0, 1, (), np.float64)  # Only its shape and type count.
@@ -69,10 +71,34 @@ def require_no_statistics(env: Any) -> None:
         env = env.env
 
 
+class MaskInInfo(gymnasium.Wrapper):
+    """Keeps a Dict's mask in sight, whatever later wrappers make of the observation."""
+
+    def __init__(self, env: gymnasium.Env, key: str) -> None:
+        super().__init__(env)
+        self.key = key
+
+    def reset(self, **arguments: Any) -> tuple[Any, Record]:
+        observation, info = self.env.reset(**arguments)
+        return observation, info | {MASK_KEY: observation[self.key]}
+
+    def step(self, action: Any) -> Any:
+        observation, *rest, info = self.env.step(action)
+        return observation, *rest, info | {MASK_KEY: observation[self.key]}
+
+
 class TidyCopy(gymnasium.Wrapper):
     """Gives only what its space declares and the info to log, and hands on a fault as data."""
 
-    def __init__(self, spec: EnvSpec, flags: Flags, options: Record, seed: int, parent: int):
+    def __init__(
+        self,
+        spec: EnvSpec,
+        wrappers: list[Callable],
+        flags: Flags,
+        options: Record,
+        seed: int,
+        parent: int,
+    ) -> None:
         self.is_worker = os.getpid() != parent
         if self.is_worker:  # SIGTERM is for the run, and for this copy's own children.
             seed_global_streams(seed)
@@ -81,8 +107,11 @@ class TidyCopy(gymnasium.Wrapper):
         unchecked = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
         env = gymnasium.make(unchecked, **options)
         self.episode_limit = env.spec and env.spec.max_episode_steps
-        for wrapper in flags.env_wrappers:
-            env = import_name(wrapper_path(wrapper))(env)
+        key = mask_key_in(getattr(env.observation_space, "spaces", ()))
+        if wrappers and key and flags.action_masks:
+            env = MaskInInfo(env, key)
+        for wrapper in wrappers:
+            env = wrapper(env)
             self.episode_limit = env.spec and env.spec.max_episode_steps
         super().__init__(env)
         if not flags.resume:  # A run that began with such a wrapper may go on as it was.
@@ -90,12 +119,31 @@ class TidyCopy(gymnasium.Wrapper):
         self.mapping = SpaceMap(env.observation_space, env.action_space, flags)
         self.repeats = flags.action_repeat
         self.keys = info_keys(flags)
+        self.mask_source: str | None = None  # once it has given one
+
+    def read_mask(self, observation: Any, info: Record) -> Record:
+        """An info with its mask, encoded, or an empty one."""
+        mapping = self.mapping
+        if not mapping.may_have_mask:
+            return {}
+        if mapping.mask_key:
+            mask = observation[mapping.mask_key]
+        elif self.env.has_wrapper_attr(MASK_METHOD):
+            self.mask_source = f"{MASK_METHOD}()"
+            mask = self.env.get_wrapper_attr(MASK_METHOD)()
+        elif (key := mask_key_in(info)) and info[key] is not None:
+            self.mask_source = f"info[{key!r}]"
+            mask = info[key]
+        else:
+            return {}
+        return {MASK_KEY: mapping.encode_mask(mask).astype("float32")}
 
     def reset(self, **arguments: Any) -> tuple[Any, Record]:
         try:
             result = self.env.reset(**arguments)
             require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM_CLAUSE)
-            return tidy_observation(self.mapping, result[0]), {}
+            observation, info = result
+            return tidy_observation(self.mapping, observation), self.read_mask(observation, info)
         except BaseException as error:
             return self.mapping.blank, {FAULT_KEY: tuple(describe_fault(error))}
 
@@ -106,10 +154,9 @@ class TidyCopy(gymnasium.Wrapper):
             if not math.isnan(value):
                 is_sum = name != key
                 numbers[name] = value + (numbers.get(name, 0) if is_sum else 0)
-        if "action_mask" in info:
-            numbers["action_mask"] = 1
 
     def repeat_action(self, action: Any) -> RawStep:
+        """Until the episode ends, or the action is no longer legal."""
         total = 0.0
         numbers: Record = {}
         for _ in range(self.repeats):
@@ -120,13 +167,18 @@ class TidyCopy(gymnasium.Wrapper):
             if info:
                 self.note_info(info, numbers)
             if terminated or truncated:
+                masks = {}
+                break
+            masks = self.read_mask(observation, info)
+            is_repeated = masks and self.repeats > 1
+            if is_repeated and not is_legal(self.mapping.indices_of(action), masks[MASK_KEY]):
                 break
         return RawStep(
             observation=tidy_observation(self.mapping, observation),
             reward=total,
             terminated=bool(terminated),
             truncated=bool(truncated),
-            info=numbers,
+            info=numbers | masks,
         )
 
     def step(self, action: Any) -> RawStep:

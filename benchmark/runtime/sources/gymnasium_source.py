@@ -4,38 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.resource_tracker
-import os
 import queue
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import gymnasium
 import jax
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec
 from jax import Array
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
+from ..actions import IGNORE_MASKS, MASK_KEY, MASK_METHOD, mask_key_in, random_actions
 from ..errors import require
 from ..faults import LOST_WORKER_ERRORS, OLD_GYM_CLAUSE, FaultFound
 from ..files import Record
 from ..flags import Flags
-from ..process import STOP_REQUEST, end_processes, hiding_signals, surviving
-from ..spaces import SpaceMap, parts
+from ..goals import GOAL_KEYS, BatchedMethod, Judge, judge_on_host, make_judge
+from ..process import STOP_REQUEST, end_processes, surviving
+from ..space_parts import parts
+from ..spaces import SpaceMap
 from ..steps import Magnitudes, RawStep, first_raw_step, info_keys, make_step
-from ..user_code import import_name
+from ..user_code import is_from_python
 from ..vocabulary import TimeStep
 from .gymnasium_copy import (
     FAULT_KEY,
     REWARD_SPACE,
-    TidyCopy,
     require_no_statistics,
     tidy_array,
     tidy_observation,
+)
+from .gymnasium_making import (
+    find_spec,
+    is_environment_maker,
+    make_copies,
+    make_native_vector,
+    makers_of_copies,
 )
 from .protocol import Source
 
@@ -44,31 +50,13 @@ SAME_STEP_KEYS = {"final_obs", "final_observation", "terminal_observation"}
 NEXT_STEP_CLAUSE = (
     "its vector must reset in the step after an episode ends (AutoresetMode.NEXT_STEP)"
 )
+LATE_MASK_CLAUSE = f"its step gives an action mask, but its reset none. Add one, {IGNORE_MASKS}"
 
 
-def find_spec(env_id: str) -> EnvSpec:
-    module, _, name = env_id.rpartition(":")
-    if module:
-        import_name(module)
-    return gymnasium.spec(name)
-
-
-def make_copies(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> Any:
-    makers = [
-        partial(TidyCopy, spec, flags, options, seed + index, os.getpid())
-        for index in range(flags.num_envs)
-    ]
-    if not flags.async_envs:
-        return gymnasium.vector.SyncVectorEnv(makers, copy=False)
-    with hiding_signals():  # They are spawned, since a fork would copy the locks of JAX's threads.
-        return gymnasium.vector.AsyncVectorEnv(makers, context="spawn", daemon=False)
-
-
-def make_native_vector(spec: EnvSpec, flags: Flags, options: Record) -> Any:
-    if "ale_py" in str(spec.vector_entry_point):  # Its vector would clip the game's score.
-        options = {"reward_clipping": False} | options
-    with hiding_signals():
-        return gymnasium.make_vec(spec, flags.num_envs, **options)
+def raise_fault_in(info: Any) -> None:
+    require(isinstance(info, dict), "its vector must give one info, a dict of arrays")
+    if FAULT_KEY in info:
+        raise FaultFound(*next(filter(None, info[FAULT_KEY])))
 
 
 class GymnasiumSource(Source):
@@ -108,13 +96,17 @@ class GymnasiumSource(Source):
         self.actions: queue.SimpleQueue[np.ndarray | None] = queue.SimpleQueue()
         self.answers: queue.SimpleQueue[TimeStep] = queue.SimpleQueue()
         self.error: BaseException | None = None
+        self.unused_reset: dict[int, Any] = {}  # by its seed: one that was made to look for a mask
+        self.make_copy = makers_of_copies(spec, flags, seed, options)[0]
+        self.judged_copy: Any = None  # in this process, where the vector's own are not
 
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:
         module = env_id.rpartition(":")[0]
         if not module:
             return gymnasium.registry
-        import_name(module)
+        if is_environment_maker(env_id):
+            return [env_id]
         return [f"{module}:{name}" for name in gymnasium.registry]
 
     @staticmethod
@@ -123,6 +115,8 @@ class GymnasiumSource(Source):
 
     @staticmethod
     def modules_behind(env_id: str) -> list[str]:
+        if is_from_python(env_id):
+            return []
         spec = find_spec(env_id)
         makers = filter(None, [spec.entry_point, spec.vector_entry_point])
         return [
@@ -133,37 +127,78 @@ class GymnasiumSource(Source):
     def tidy_native(self, raw: RawStep) -> RawStep:
         """What each single copy does for itself."""
         batch = (self.num_envs,)
+        info = raw.info
+        if self.mapping.mask_source == f"{MASK_METHOD}()":
+            info = info | {MASK_KEY: np.asarray(getattr(self.envs.unwrapped, MASK_METHOD)())}
         return RawStep(
             observation=tidy_observation(self.mapping, raw.observation, batch),
             reward=tidy_array("reward", REWARD_SPACE, raw.reward, batch),
             terminated=np.asarray(raw.terminated),
             truncated=np.asarray(raw.truncated),
-            info=raw.info,
+            info=info,
         )
 
     def take(self, raw: RawStep) -> TimeStep:
-        require(isinstance(raw.info, dict), "its vector must give one info, a dict of arrays")
-        if FAULT_KEY in raw.info:
-            raise FaultFound(*next(filter(None, raw.info[FAULT_KEY])))
-        if self.is_native:
-            raw = self.tidy_native(raw)
+        is_overlooked = self.mapping.may_have_mask and not self.mapping.mask_source
+        require(not (is_overlooked and mask_key_in(raw.info)), LATE_MASK_CLAUSE)
         step = make_step(self.mapping, raw, self.keys)
         Magnitudes.of(step).check(self.mapping.observation_space)
         return step
 
-    def reset(self, seed: int) -> tuple[None, Any]:
+    def reset_vector(self, seed: int) -> RawStep:
         result = self.envs.reset(seed=seed)
         require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM_CLAUSE)
         observation, info = result
-        faults = {FAULT_KEY: info[FAULT_KEY]} if FAULT_KEY in info else {}
-        self.last = self.take(first_raw_step(observation, self.num_envs, faults))
-        return None, tidy_observation(self.mapping, observation, (self.num_envs,))
+        raise_fault_in(info)
+        return first_raw_step(observation, self.num_envs, info)
+
+    def find_mask_source(self, seed: int) -> str | None:
+        if self.is_native and hasattr(self.envs.unwrapped, MASK_METHOD):
+            return f"{MASK_METHOD}()"
+        first = self.unused_reset[seed] = self.reset_vector(seed)
+        if not self.is_native:
+            return self.envs.call("mask_source")[0]
+        key = mask_key_in(first.info)
+        return f"info[{key!r}]" if key else None
+
+    def find_judge(self) -> Judge | None:
+        if self.is_native:
+            task = self.envs.unwrapped
+        elif self.mapping.flags.async_envs:
+            task = self.judged_copy = self.make_copy()
+        else:
+            task = self.envs.envs[0]
+
+        def for_batches(name: str) -> Any:
+            if self.is_native:
+                return BatchedMethod(getattr(task, name)) if hasattr(task, name) else None
+            return (
+                BatchedMethod(task.get_wrapper_attr(name)) if task.has_wrapper_attr(name) else None
+            )
+
+        def note_fault(error: Exception) -> None:
+            self.error = error
+
+        if not (reward_of := for_batches("compute_reward")):
+            return None
+        judge = make_judge(reward_of, for_batches("compute_terminated"))
+        return judge_on_host(judge, self.mapping.observation_space["achieved_goal"], note_fault)
+
+    def reset(self, seed: int) -> tuple[None, RawStep]:
+        first = self.unused_reset.pop(seed, None) or self.reset_vector(seed)
+        self.unused_reset.clear()
+        if self.is_native:
+            first = self.tidy_native(first)
+        self.last = self.take(first)
+        return None, first
 
     def step_vector(self, action: np.ndarray) -> TimeStep:
         observation, reward, terminated, truncated, info = self.envs.step(
             self.mapping.decode(action)
         )
-        step = self.take(RawStep(observation, reward, terminated, truncated, info))
+        raise_fault_in(info)
+        raw = RawStep(observation, reward, terminated, truncated, info)
+        step = self.take(self.tidy_native(raw) if self.is_native else raw)
         if self.is_mode_unknown:  # A step that only resets pays nothing, and ends nothing.
             has_played = self.last.done & ((step.reward != 0) | step.done)
             require(not (has_played.any() or SAME_STEP_KEYS & info.keys()), NEXT_STEP_CLAUSE)
@@ -171,14 +206,18 @@ class GymnasiumSource(Source):
 
     def try_out(self, seed: int) -> None:
         """This also finds the values that are measured from an origin."""
-        _, observation = self.reset(seed)
-        for name, space, value in parts(self.mapping.observation_space, observation):
+        _, first = self.reset(seed)
+        goals = [f"observation[{key!r}]" for key in GOAL_KEYS]  # They are compared with each other.
+        for name, space, value in parts(self.mapping.observation_space, first.observation):
             values = value.reshape(self.num_envs, -1).astype(float)
             is_far = abs(values).min(axis=0) > FAR_FROM_ZERO
-            if isinstance(space, spaces.Box) and is_far.any():
+            if isinstance(space, spaces.Box) and is_far.any() and name not in goals:
                 self.mapping.flags.observation_origin[name] = (is_far * values[0]).tolist()
         if not hasattr(self.envs, "state_dict"):  # What a vector remembers must be of training.
-            self.step_vector(np.zeros((self.num_envs, self.mapping.action_size), "int8"))
+            action = np.zeros((self.num_envs, self.mapping.action_size), "int8")
+            if self.mapping.mask_source:
+                action = random_actions(self.mapping, action, self.last.action_mask)
+            self.step_vector(action)
 
     def step_on_host(self, action: np.ndarray) -> TimeStep:
         """Compiled code cannot be left midway. After a fault or a signal, no step is valid."""
@@ -231,9 +270,12 @@ class GymnasiumSource(Source):
 
     def load_state(self, state: Any) -> None:
         self.envs.load_state_dict(state)
+        self.unused_reset.clear()
 
     def close(self) -> None:
         """After losing a worker, Gymnasium's own close would raise, or wait for ever."""
+        if self.judged_copy:
+            self.judged_copy.close()
         vector = self.envs.unwrapped
         is_async = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
         is_in_a_call = is_async and vector._state.name != "DEFAULT"

@@ -15,12 +15,15 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
+from ..actions import IGNORE_MASKS, MASK_KEY, MASK_METHOD, mask_key_in, random_actions
 from ..errors import UsageError, require
+from ..exchange import is_on_several_devices, own_key
 from ..files import Record
 from ..flags import Flags
+from ..goals import Judge, make_judge, with_two_arguments
 from ..spaces import SpaceMap
-from ..steps import RawStep, info_keys, make_step
-from ..user_code import import_name
+from ..steps import RawStep, first_raw_step, info_keys, make_step
+from ..user_code import import_name, is_from_python
 from ..vocabulary import TimeStep, select
 from .protocol import Source
 
@@ -28,6 +31,10 @@ TRIAL_STEPS = 2100  # for which a user's class is played at random: two episodes
 JAX_PROTOCOL = (
     "step must return observation, state, reward, terminated, truncated, info, reset at an "
     "episode's end, and keep info['final_observation']. jitrl.envs.episodes does all that"
+)
+INFO_MASK_CLAUSE = (
+    "its action mask is only in the info of a step, so an episode's first action would have none. "
+    f"Put it in a Dict observation, or add the method {MASK_METHOD}(state), {IGNORE_MASKS}"
 )
 
 
@@ -145,7 +152,40 @@ class JaxSource(Source):
 
     @staticmethod
     def modules_behind(env_id: str) -> list[str]:
-        return [find_jax_class(env_id).__module__]
+        return [] if is_from_python(env_id) else [find_jax_class(env_id).__module__]
+
+    def own_state(self, task: Any) -> Any:
+        """The one that the user's code made, where jitrl.envs.episodes has wrapped it."""
+        return self.env.own_state(task) if hasattr(self.env, "own_state") else task
+
+    def find_mask_source(self, seed: int) -> str | None:
+        if hasattr(self.env, MASK_METHOD):
+            return f"{MASK_METHOD}(state)"
+        start = self.start_all.eval_shape(seed, size=self.num_envs)
+        name = mask_key_in(dir(self.own_state(start.task)))
+        return f"state.{name}" if name else None
+
+    def mask_of(self, observation: Any, task: Any, size: int) -> Any:
+        """For the action that this state is about to get, or None."""
+        if not self.mapping.mask_source:
+            return None
+        state = self.own_state(task)
+        if self.mapping.mask_key:
+            mask = observation[self.mapping.mask_key]
+        elif method := getattr(self.env, MASK_METHOD, None):
+            params = [self.params] if len(inspect.signature(method).parameters) > 1 else []
+            mask = jax.vmap(lambda one: method(one, *params))(state)
+        else:
+            mask = getattr(state, str(mask_key_in(dir(state))))
+        return self.mapping.encode_mask(mask, (size,))
+
+    def find_judge(self) -> Judge | None:
+        def for_batches(name: str) -> Any:
+            method = getattr(self.env, name, None)
+            return method and jax.vmap(with_two_arguments(method, self.params))
+
+        reward_of = for_batches("compute_reward")
+        return reward_of and make_judge(reward_of, for_batches("compute_terminated"))
 
     def start(self, seed: Array, size: int) -> JaxState:
         keys = jax.random.split(jax.random.PRNGKey(seed), size + 1)
@@ -154,52 +194,62 @@ class JaxSource(Source):
         observation, task = result
         return JaxState(keys[0], task, observation, has_ended=jnp.zeros(size, bool))
 
-    def reset(self, seed: int) -> tuple[JaxState, Any]:
+    def reset(self, seed: int) -> tuple[JaxState, RawStep]:
         simulator = self.start_all(seed, size=self.num_envs)
-        return simulator, simulator.observation
+        mask = self.mask_of(simulator.observation, simulator.task, self.num_envs)
+        return simulator, first_raw_step(simulator.observation, self.num_envs, {MASK_KEY: mask})
 
     def step(
         self, simulator: JaxState, action: Array, active: Array | None
     ) -> tuple[JaxState, TimeStep]:
         keys = jax.random.split(simulator.key, len(action) + 1)
+        step_keys = keys[1:]
+        if is_on_several_devices():
+            step_keys = jax.random.split(own_key(keys[1]), len(action))
         step_all = jax.vmap(self.env.step, (0, 0, 0, None))
-        result = step_all(keys[1:], simulator.task, self.mapping.decode(action), self.params)
+        result = step_all(step_keys, simulator.task, self.mapping.decode(action), self.params)
         require(len(result) == 6, f"its step returns {len(result)} values. {JAX_PROTOCOL}")
         observation, task, reward, terminated, truncated, info = result
         has_final = "final_observation" in (info or ())
         require(has_final, f"it gives no final_observation. {JAX_PROTOCOL}")
         held = (simulator.observation, simulator.task)
         require(keeps_its_form(held, (observation, task)), "its shapes or types change in a step")
+        is_overlooked = self.mapping.may_have_mask and not self.mapping.mask_source
+        require(not (is_overlooked and mask_key_in(info)), INFO_MASK_CLAUSE)
 
         done = jnp.logical_or(terminated, truncated).ravel()
         seen = select(done, info["final_observation"], observation)
         seen = select(simulator.has_ended, simulator.observation, seen)
-        step = make_step(
-            self.mapping, RawStep(seen, reward, terminated, truncated, info), self.keys
-        )
+        raw = RawStep(seen, reward, terminated, truncated, info)
 
         is_paused = jnp.zeros_like(done) if active is None else ~active
         observation, task = select(simulator.has_ended | is_paused, held, (observation, task))
         has_ended = jnp.where(is_paused, simulator.has_ended, done & ~simulator.has_ended)
+        step = make_step(self.mapping, raw, self.keys, self.mask_of(observation, task, len(action)))
         return JaxState(keys[0], task, observation, has_ended), step
 
     def try_out(self, seed: int) -> None:
         """A user's class is played at random, to see that it resets itself."""
         if ":" not in self.mapping.flags.env_id:
             return
-        choices = self.mapping.action_choices
-        noise = np.random.default_rng(0).random((TRIAL_STEPS, 1, self.mapping.action_size))
-        actions: Any = 2 * noise - 1 if choices is None else np.floor(noise * choices)
+        noises: Any = np.random.default_rng(0).random((TRIAL_STEPS, 1, self.mapping.action_size))
 
-        def play(simulator: JaxState, action: Array) -> tuple[JaxState, tuple[Array, Array]]:
+        def digest(frame: Any) -> Array:
+            """An image would take too much room, and counts by its rows' sums."""
+            vector, images = self.mapping.split(frame)
+            return jnp.hstack([vector, *(image.sum(axis=(2, 3)) for image in images)])
+
+        def play(simulator: JaxState, noise: Array) -> tuple[JaxState, tuple[Array, Array]]:
+            mask = self.mask_of(simulator.observation, simulator.task, size=1)
+            action = random_actions(self.mapping, noise, mask)
             following, step = self.step(simulator, action, None)
-            return following, (step.observation, step.done & ~simulator.has_ended)
+            return following, (digest(step.observation), step.done & ~simulator.has_ended)
 
         start = self.start_all(0, size=1)
-        seen, done = jax.device_get(jax.lax.scan(play, start, actions)[1])
+        seen, done = jax.device_get(jax.lax.scan(play, start, noises)[1])
         ends = np.flatnonzero(done[:-1])
         if ends.size and ends[0] > 0:
-            first = self.mapping.encode(jax.device_get(start.observation), (1,))
+            first = digest(self.mapping.encode(jax.device_get(start.observation), (1,)))
             stays_put = (seen[ends] == seen[ends + 1]).all() and (seen[ends] != first).any()
             ends_at_once = len(ends) > 10 and np.diff(ends).max() == 2
             require(

@@ -12,7 +12,9 @@ from jax import Array
 
 from ..files import Record
 from ..flags import Flags
+from ..goals import Judge
 from ..spaces import SpaceMap
+from ..steps import RawStep
 from ..vocabulary import TimeStep
 
 
@@ -59,8 +61,14 @@ class Source(Protocol):
         """Refuse, before anything is built, a task that this source is known to get wrong."""
         return None
 
-    def reset(self, seed: int) -> tuple[Any, Any]:
-        """The simulator's part of an EnvState, and the observations as the library gives them."""
+    def find_mask_source(self, seed: int) -> str | None:
+        """Where masks come from, in words, if there are any outside the observation."""
+
+    def find_judge(self) -> Judge | None:
+        """The task's reward as a function of two goals, if it has that."""
+
+    def reset(self, seed: int) -> tuple[Any, RawStep]:
+        """The simulator's part of an EnvState, and what the library gives, with any mask."""
 
     def step(self, simulator: Any, action: Array, active: Array | None) -> tuple[Any, TimeStep]:
         """Inside compiled code. Environments that are not `active` stay as they are."""
