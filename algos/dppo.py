@@ -814,7 +814,7 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 ea2dd951e4b9
+# Checksums: 0ce66045b8ba 20bf0e435d11 459a9a64d2fc
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -2002,9 +2002,11 @@ class SpaceMap(ActionMap):
 
     def split(self, observation: Any) -> Senses:
         """Any observation as a vector and images. Either may be empty."""
+        if isinstance(observation, Senses):
+            return observation
         if self.has_images:
             return Senses(np.zeros((*observation.shape[:-3], 0), "float32"), (observation,))
-        return observation if isinstance(observation, Senses) else Senses(observation, ())
+        return Senses(observation, ())
 
     def zeros(self, batch: tuple[int, ...]) -> Any:
         """Observations in the form that the networks get."""

@@ -7,6 +7,7 @@ Haarnoja et al., 2018 (arXiv 1812.05905), whose equation numbers are used below.
 - Exploration noise is held for a random number of steps (ez-greedy, 2006.01782; FlashSAC).
 - DeepMind Control, where no episode ends in a fall, has one critic and not two (Simba).
 - Steps and updates come in bursts, so that each burst is one call of compiled code.
+Tasks with goals or cameras add hindsight replay or DrQ. Each has a section, which you may skip.
 
     python sac.py --env-id CartpoleSwingup-v1 --time-budget 1m
     python sac.py --env-id WalkerWalk-v1 --time-budget 10m --run-dir runs/walker
@@ -45,6 +46,7 @@ import psutil
 from jax import Array
 
 ALGORITHM = "sac"
+SUPPORTS = ("cameras", "devices")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,16 +75,26 @@ class Settings:
     noise_hold: Count = 64  # the most steps for which one draw of exploration noise is kept
     num_critics: Count = 2  # the least of their values counts
     weight_decay: NonNegative = 0.1  # as in AdamW
+    her_goals: Whole = 0  # relabelled goals for each real one; 4 where a task has goals
+    image_shift: Whole = 4  # pixels by which an image may be moved before it is learned from
 
     def check(self) -> None:
         require_at_most(self, num_steps=10**5, batch_size=2**17, n_step=1000, hidden_sizes=8192)
         require_at_most(self, updates_per_step=1000, policy_frequency=16, num_critics=20)
+        require_at_most(self, image_shift=64)
         rows = max(math.ceil(self.learning_starts / self.num_envs), self.num_steps + self.n_step)
         require(
             self.buffer_size >= rows * self.num_envs,
             f"--buffer-size must be at least {rows * self.num_envs}, to hold the warm-up "
             "(--learning-starts) and one burst of steps from every environment.",
         )
+
+    @property
+    def relabels_goals(self) -> bool:
+        return self.her_goals > 0
+
+    def splits_over(self, devices: int) -> bool:
+        return self.batch_size % devices == 0
 
     def tied_to_weights(self) -> list[str]:
         """The settings without which trained weights would mean something else."""
@@ -236,17 +248,17 @@ class Actor(nn.Module):
 
 
 class TwinCritics(nn.Module):
-    """(batch, features) and (batch, actions) -> independent Q-values, (critics, batch)."""
+    """Encoded observations and (batch, actions) -> independent Q-values, (critics, batch)."""
 
     settings: Settings
 
     @nn.compact
-    def __call__(self, observation: Array, action: Array) -> Array:
+    def __call__(self, seen: Senses, action: Array) -> Array:
         # With no bias, the normalisation would leave only the input's direction, and not its size.
         layer = partial(nn.Dense, kernel_init=scaled(1.0), bias_init=nn.initializers.normal(0.5))
         values = []
         for _ in range(self.settings.num_critics):
-            features = jnp.concatenate([observation, action], axis=-1)
+            features = jnp.concatenate([seen.vector, *seen.images, action], axis=-1)
             for size in self.settings.hidden_sizes:
                 features = nn.relu(nn.RMSNorm(use_scale=False)(layer(size)(features)))
             values.append(nn.Dense(1, kernel_init=scaled(0.1))(features)[:, 0])
@@ -259,8 +271,8 @@ class RewardScale(NamedTuple):
     moments: Moments
     largest: Array
 
-    def update(self, returns: Array, valid: Array) -> RewardScale:
-        largest = jnp.maximum(self.largest, abs(returns).max())
+    def update(self, env: Simulator, returns: Array, valid: Array) -> RewardScale:
+        largest = jnp.maximum(self.largest, env.max_over_devices(abs(returns).max()))
         return RewardScale(self.moments.update(returns, valid), largest)
 
     def apply(self, rewards: Array) -> Array:
@@ -291,19 +303,29 @@ class Noise(NamedTuple):
 class Row(NamedTuple):
     """An observation, how it came about, and the action then taken. Each is stored only once."""
 
-    observation: Array
+    observation: Any  # its newest frame
     reward: Array
     terminated: Array
     valid: Array  # False for an episode's first observation, which no action led to
     action: Array
+    age: Array | None = None  # steps since that first one, where hindsight needs them
+
+
+class Windows(NamedTuple):
+    """Stretches of the replay buffer, which may run past the end of an episode."""
+
+    places: Array  # (1 + n_step, batch)
+    envs: Array  # (batch,)
+    reward: Array  # (n_step, batch), of the rows after the first
+    terminated: Array  # the same
 
 
 class Batch(NamedTuple):
-    observation: Array
+    observation: Any
     action: Array
     reward: Array  # the discounted sum over the window
     discount: Array  # of the value at the window's end
-    next_observation: Array
+    next_observation: Any
     valid: Array  # False where the environment ignored the action and reset
 
 
@@ -314,36 +336,51 @@ class Replay(NamedTuple):
     position: Array  # where the next row goes
     filled: Array
 
-    def add(self, new: Row) -> Replay:
-        capacity, count = len(self.rows.valid), len(new.valid)
-        places = (self.position + jnp.arange(count)) % capacity
-        rows = jax.tree.map(lambda ring, part: ring.at[places].set(part), self.rows, new)
-        filled = jnp.minimum(self.filled + count, capacity)
-        return Replay(rows, (self.position + count) % capacity, filled)
+    @property
+    def capacity(self) -> int:
+        return len(self.rows.valid)
 
-    def windows(self, starts: Array, envs: Array, n_step: int, gamma: float) -> Batch:
-        """n-step transitions that begin `starts` rows after the oldest and stay in one episode."""
-        rows, capacity = self.rows, len(self.rows.valid)
-        first = (self.position - self.filled + starts) % capacity
-        following = (first + 1 + jnp.arange(n_step)[:, None]) % capacity
-        in_episode = jnp.cumsum(~rows.valid[following, envs], axis=0) == 0
-        length = in_episode.sum(axis=0)
-        last = (first + length) % capacity
-        discounted = gamma ** jnp.arange(n_step)[:, None] * rows.reward[following, envs]
-        return Batch(
-            observation=rows.observation[first, envs],
-            action=rows.action[first, envs],
-            reward=jnp.sum(discounted, axis=0, where=in_episode),
-            discount=jnp.where(rows.terminated[last, envs], 0, gamma**length),
-            next_observation=rows.observation[last, envs],
-            valid=length > 0,
+    def add(self, new: Row) -> Replay:
+        count = len(new.valid)
+        places = (self.position + jnp.arange(count)) % self.capacity
+        rows = jax.tree.map(lambda ring, part: ring.at[places].set(part), self.rows, new)
+        filled = jnp.minimum(self.filled + count, self.capacity)
+        return Replay(rows, (self.position + count) % self.capacity, filled)
+
+    def draw(self, settings: Settings, frames: int, size: int, key: Array) -> Windows:
+        """Rows are left out while their windows are not complete, or once they lack a frame."""
+        choices = (self.filled - settings.n_step - (frames - 1)) * settings.num_envs
+        starts, envs = jnp.divmod(jax.random.randint(key, (size,), 0, choices), settings.num_envs)
+        first = self.position - self.filled + (frames - 1) + starts
+        places = (first + jnp.arange(1 + settings.n_step)[:, None]) % self.capacity
+        following = (places[1:], envs)
+        return Windows(places, envs, self.rows.reward[following], self.rows.terminated[following])
+
+    def observations(self, places: Array, envs: Array, frames: int = 1) -> Any:
+        """Each with its earlier frames, which go back no further than its episode."""
+        stack = [places]
+        for _ in range(frames - 1):
+            stack.insert(0, (stack[0] - self.rows.valid[stack[0], envs]) % self.capacity)
+        return jax.tree.map(
+            lambda ring: jnp.concatenate([ring[each, envs] for each in stack], axis=-1),
+            self.rows.observation,
         )
 
-    def sample(self, settings: Settings, size: int, key: Array) -> Batch:
-        """The newest rows are left out until their windows are complete."""
-        choices = (self.filled - settings.n_step) * settings.num_envs
-        starts, envs = jnp.divmod(jax.random.randint(key, (size,), 0, choices), settings.num_envs)
-        return self.windows(starts, envs, settings.n_step, settings.gamma)
+    def transitions(self, windows: Windows, gamma: float, frames: int) -> Batch:
+        """Of up to n steps: a window is cut short where its episode ends."""
+        places, envs, reward, terminated = windows
+        has_ended = jnp.cumsum(terminated, axis=0) > terminated  # before this step
+        in_episode = (jnp.cumsum(~self.rows.valid[places[1:], envs], axis=0) == 0) & ~has_ended
+        length = in_episode.sum(axis=0)
+        discounted = gamma ** jnp.arange(len(reward))[:, None] * reward
+        return Batch(
+            observation=self.observations(places[0], envs, frames),
+            action=self.rows.action[places[0], envs],
+            reward=jnp.sum(discounted, axis=0, where=in_episode),
+            discount=jnp.where(jnp.any(terminated & in_episode, axis=0), 0, gamma**length),
+            next_observation=self.observations((places[0] + length) % self.capacity, envs, frames),
+            valid=length > 0,
+        )
 
 
 class Learner(NamedTuple):
@@ -357,6 +394,7 @@ class Learner(NamedTuple):
     has_policy: Array | bool = False  # until it has, the warm-up acts at random
     noise: Noise | None = None
     discounted_return: Array | float = 0.0  # of each environment's episode so far
+    ends_at_goal: Array | None = None  # votes for that less those against, for hindsight
 
 
 def td_target(batch: Batch, next_q: Array, next_log_probability: Array, alpha: Array) -> Array:
@@ -407,35 +445,42 @@ def init_agent(settings: Settings, env: Spaces, key: Array) -> Agent:
         f"SAC squashes actions with tanh, so it needs a bounded Box, not {env.action_space}. "
         "Use ppo.py.",
     )
-    require(not env.has_images, "SAC has no image encoder, and stores float32. Use ppo.py.")
-    observation, action = jnp.zeros((1, *env.observation_shape)), jnp.zeros((1, env.action_size))
     actor_key, critic_key = jax.random.split(key)
-    critics = TwinCritics(settings).init(critic_key, observation, action)
+    vector, images = env.split(env.zeros((1,)))
+    encodings, encoders = Encoders().init_with_output(jax.random.fold_in(key, 1), images)
+    features = Senses(vector, encodings)
+    action = jnp.zeros((1, env.action_size))
+    critics = dict(TwinCritics(settings).init(critic_key, features, action))
+    critics["encoders"] = encoders  # They learn with the critics, and have a target as those do.
     reward_scale = RewardScale(Moments.empty(()), largest=jnp.zeros(()))
     return Agent(
-        actor=Actor(settings, env.action_size).init(actor_key, observation[:, env.actor_inputs]),
+        actor=Actor(settings, env.action_size).init(actor_key, seen_by_actor(env, features)),
         critics=critics,
         target_critics=critics,
         log_temperature=jnp.float32(math.log(settings.alpha)),
-        observation_moments=Moments.empty(env.observation_shape),
+        observation_moments=Moments.empty(vector.shape[1:]),
         reward_scale=reward_scale if settings.normalise_returns else None,
     )
 
 
 def init_replay(settings: Settings, env: Spaces) -> Replay:
-    require_memory(settings, env)
-    shape = (settings.buffer_size // settings.num_envs, settings.num_envs)
+    capacity = settings.buffer_size // (settings.num_envs * env.devices)
+    shape = (capacity, settings.num_envs)
+    frame = env.newest_frame(env.zeros(()))
+    require_room(settings, env, frame, capacity)
     rows = Row(
-        observation=jnp.zeros((*shape, *env.observation_shape)),
+        observation=jax.tree.map(lambda part: jnp.zeros(shape + part.shape, part.dtype), frame),
         reward=jnp.zeros(shape),
         terminated=jnp.zeros(shape, bool),
         valid=jnp.zeros(shape, bool),
         action=jnp.zeros((*shape, env.action_size)),
+        age=jnp.zeros(shape) if settings.her_goals else None,
     )
     return Replay(rows, position=jnp.int32(0), filled=jnp.int32(0))
 
 
 def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> Learner:
+    require(env.has_goals or not settings.her_goals, NO_GOALS)
     if not settings.autotune:
         agent = agent._replace(log_temperature=jnp.float32(math.log(settings.alpha)))
     zeros = jnp.zeros(settings.num_envs)
@@ -450,34 +495,43 @@ def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> L
         has_policy=agent.observation_moments.samples > 0,
         noise=Noise(jnp.zeros((settings.num_envs, env.action_size)), steps_left=zeros),
         discounted_return=zeros,
+        ends_at_goal=jnp.float32(0) if settings.her_goals else None,
     )
 
 
-def normalise(settings: Settings, agent: Agent, observation: Array) -> Array:
-    if not settings.normalise_observations:
-        return observation
-    return agent.observation_moments.standardise(observation)
+def normalise(settings: Settings, env: Spaces, agent: Agent, observation: Any) -> Senses:
+    vector, images = env.split(observation)
+    if settings.normalise_observations:
+        vector = agent.observation_moments.standardise(vector)
+    return Senses(vector, images)
 
 
-def policy(settings: Settings, env: Spaces, weights: Weights, features: Array) -> Any:
-    return Actor(settings, env.action_size).apply(weights, features[..., env.actor_inputs])
+def seen_by_actor(env: Spaces, features: Senses) -> Array:
+    visible = [features.images[index] for index in env.actor_images]
+    return jnp.concatenate([features.vector[..., env.actor_inputs], *visible], axis=-1)
 
 
-def q_values(settings: Settings, weights: Weights, features: Array, action: Array) -> Any:
+def policy(settings: Settings, env: Spaces, weights: Weights, features: Senses) -> Any:
+    return Actor(settings, env.action_size).apply(weights, seen_by_actor(env, features))
+
+
+def q_values(settings: Settings, weights: Weights, features: Senses, action: Array) -> Any:
     return TwinCritics(settings).apply(weights, features, action)
 
 
-def act(settings: Settings, env: Spaces, agent: Agent, observation: Array, key: Any = None) -> Any:
+def act(settings: Settings, env: Spaces, agent: Agent, observation: Any, key: Any = None) -> Any:
     """For evaluation: the action at the mean, or with a key a sampled one."""
-    actions = policy(settings, env, agent.actor, normalise(settings, agent, observation))
+    features = encode(agent.critics, normalise(settings, env, agent, observation))
+    actions = policy(settings, env, agent.actor, features)
     if key is None:
         return jnp.tanh(actions.mean)
     return actions.sample(jax.random.normal(key, actions.mean.shape))[0]
 
 
-def is_warm(settings: Settings, replay: Replay) -> Array:
-    has_a_window = replay.filled > settings.n_step
-    return has_a_window & (replay.filled * settings.num_envs >= settings.learning_starts)
+def is_warm(settings: Settings, env: Spaces, replay: Replay) -> Array:
+    has_a_window = replay.filled >= settings.n_step + env.frames
+    steps = replay.filled * settings.num_envs * env.devices
+    return has_a_window & (steps >= settings.learning_starts)
 
 
 def draw_noise(settings: Settings, env: Spaces, key: Array) -> Noise:
@@ -488,7 +542,14 @@ def draw_noise(settings: Settings, env: Spaces, key: Array) -> Noise:
     return Noise(value, jnp.minimum(steps, settings.noise_hold))
 
 
-def update_statistics(settings: Settings, learner: Learner, rows: Row, acted: Array) -> Learner:
+def clip_reward(settings: Settings, reward: Array) -> Array:
+    limit = settings.reward_clip or math.inf
+    return jnp.clip(reward, -limit, limit)
+
+
+def update_statistics(
+    settings: Settings, env: Simulator, learner: Learner, rows: Row, acted: Array
+) -> Learner:
     """rows: (time, envs, ...). `acted` is false where the environment ignored a row's action."""
 
     def accumulate(total: Array, row: Row) -> tuple[Array, Array]:
@@ -497,9 +558,10 @@ def update_statistics(settings: Settings, learner: Learner, rows: Row, acted: Ar
 
     total, returns = jax.lax.scan(accumulate, jnp.asarray(learner.discounted_return), rows)
     agent = learner.agent
+    vectors = env.split(rows.observation).vector
     agent = agent._replace(
-        observation_moments=agent.observation_moments.update(rows.observation, acted),
-        reward_scale=agent.reward_scale and agent.reward_scale.update(returns, rows.valid),
+        observation_moments=agent.observation_moments.update(vectors, acted),
+        reward_scale=agent.reward_scale and agent.reward_scale.update(env, returns, rows.valid),
     )
     return learner._replace(agent=agent, discounted_return=total)
 
@@ -508,41 +570,69 @@ def collect(
     settings: Settings, env: Simulator, learner: Learner, state: EnvState, key: Array
 ) -> tuple[Learner, EnvState, TimeStep]:
     """Take a burst of steps into the replay buffer and the statistics."""
-    agent, has_policy = learner.agent, learner.has_policy | is_warm(settings, learner.replay)
-    limit = settings.reward_clip or math.inf
+    agent = learner.agent
+    has_policy = learner.has_policy | is_warm(settings, env, learner.replay)
 
     def step(carry: tuple[EnvState, Any], fresh: Noise) -> tuple[Any, tuple[Row, TimeStep]]:
         state, noise = carry
         last, noise = state.last, noise.advance(fresh)
-        features = normalise(settings, agent, last.observation)
+        features = encode(agent.critics, normalise(settings, env, agent, last.observation))
         action, _ = policy(settings, env, agent.actor, features).sample(noise.value)
         uniform = jax.lax.erf(noise.value / math.sqrt(2))  # from -1 to 1
         action = jnp.where(has_policy, action, uniform)
-        reward = jnp.clip(last.reward, -limit, limit)
-        row = Row(last.observation, reward, last.terminated, last.valid, action)
+        reward = clip_reward(settings, last.reward)
+        age = last.report["length"] if settings.her_goals else None
+        row = Row(last.observation, reward, last.terminated, last.valid, action, age)
         state = env.step(state, action)
         return (state, noise), (row, state.last)
 
     fresh = draw_noise(settings, env, key)
     (state, noise), (rows, steps) = jax.lax.scan(step, (state, learner.noise), fresh)
-    learner = learner._replace(replay=learner.replay.add(rows), has_policy=has_policy, noise=noise)
-    return update_statistics(settings, learner, rows, steps.valid), state, steps
+    replay = learner.replay.add(rows._replace(observation=env.newest_frame(rows.observation)))
+    learner = learner._replace(replay=replay, has_policy=has_policy, noise=noise)
+    learner = update_statistics(settings, env, learner, rows, steps.valid)
+    if settings.her_goals:
+        learner = prepare_hindsight(env, learner, rows.observation, steps)
+    return learner, state, steps
+
+
+def sample(settings: Settings, env: Simulator, learner: Learner, size: int, key: Array) -> Batch:
+    """Transitions from the replay buffer, as the networks are to see them."""
+    windows = learner.replay.draw(settings, env.frames, size, key)
+    goal_key, *shift_keys = jax.random.split(jax.random.fold_in(key, 1), 3)
+    if settings.her_goals:
+        batch = in_hindsight(settings, env, learner, windows, goal_key)
+    else:
+        batch = learner.replay.transitions(windows, settings.gamma, env.frames)
+
+    def prepare(observation: Any, key: Array) -> Senses:
+        vector, images = normalise(settings, env, learner.agent, observation)
+        return Senses(vector, shift_at_random(images, settings.image_shift, key))
+
+    scale = learner.agent.reward_scale
+    return batch._replace(
+        reward=scale.apply(batch.reward) if scale else batch.reward,
+        observation=prepare(batch.observation, shift_keys[0]),
+        next_observation=prepare(batch.next_observation, shift_keys[1]),
+    )
 
 
 def update_critics(
-    settings: Settings, env: Spaces, rate: Array, learner: Learner, batch: Batch, noise: Array
+    settings: Settings, env: Simulator, rate: Array, learner: Learner, batch: Batch, noise: Array
 ) -> tuple[Learner, Metrics]:
     agent = learner.agent
-    next_policy = policy(settings, env, agent.actor, batch.next_observation)
+    next_features = encode(agent.target_critics, batch.next_observation)
+    next_policy = policy(settings, env, agent.actor, next_features)
     next_action, next_log_probability = next_policy.sample(noise)
-    next_q = q_values(settings, agent.target_critics, batch.next_observation, next_action)
+    next_q = q_values(settings, agent.target_critics, next_features, next_action)
     target = td_target(batch, next_q, next_log_probability, jnp.exp(agent.log_temperature))
 
     def loss(critics: Weights) -> tuple[Array, Array]:
-        q = q_values(settings, critics, batch.observation, batch.action)
+        q = q_values(settings, critics, encode(critics, batch.observation), batch.action)
         return critic_loss(q, target, batch.valid), masked_mean(q.mean(axis=0), batch.valid)
 
-    (value, mean_q), gradients = jax.value_and_grad(loss, has_aux=True)(agent.critics)
+    own = jax.value_and_grad(loss, has_aux=True)(agent.critics)
+    (value, mean_q), gradients = env.mean_over_devices(own, batch.valid.sum())
     optimiser, decay = learner.critic_optimiser, settings.weight_decay
     critics, optimiser = descend(agent.critics, gradients, optimiser, rate, decay)
     targets = optax.incremental_update(critics, agent.target_critics, settings.tau)
@@ -552,17 +642,19 @@ def update_critics(
 
 
 def update_actor(
-    settings: Settings, env: Spaces, rate: Array, learner: Learner, batch: Batch, noise: Array
+    settings: Settings, env: Simulator, rate: Array, learner: Learner, batch: Batch, noise: Array
 ) -> tuple[Learner, Metrics]:
     agent = learner.agent
+    features = encode(agent.critics, batch.observation)
 
     def loss(actor: Weights) -> tuple[Array, Array]:
-        action, log_probability = policy(settings, env, actor, batch.observation).sample(noise)
-        q = q_values(settings, agent.critics, batch.observation, action)
+        action, log_probability = policy(settings, env, actor, features).sample(noise)
+        q = q_values(settings, agent.critics, features, action)
         value = actor_loss(q, log_probability, jnp.exp(agent.log_temperature), batch.valid)
         return value, -masked_mean(log_probability, batch.valid)
 
-    (value, entropy), gradients = jax.value_and_grad(loss, has_aux=True)(agent.actor)
+    own = jax.value_and_grad(loss, has_aux=True)(agent.actor)
+    (value, entropy), gradients = env.mean_over_devices(own, batch.valid.sum())
     optimiser, decay = learner.actor_optimiser, settings.weight_decay
     actor, optimiser = descend(agent.actor, gradients, optimiser, rate, decay)
     learner = learner._replace(agent=agent._replace(actor=actor), actor_optimiser=optimiser)
@@ -583,19 +675,14 @@ def update_temperature(
 
 
 def update(
-    settings: Settings, env: Spaces, learner: Learner, spent: Array
+    settings: Settings, env: Simulator, learner: Learner, spent: Array
 ) -> tuple[Learner, Metrics]:
     """One round: --policy-frequency critic updates, then one of the actor and the temperature."""
     key, batch_key, noise_key = jax.random.split(learner.key, 3)
     delay, (policy_lr, q_lr) = settings.policy_frequency, learning_rates(settings, spent)
-    samples = learner.replay.sample(settings, delay * settings.batch_size, batch_key)
-    scale = learner.agent.reward_scale
-    samples = samples._replace(
-        reward=scale.apply(samples.reward) if scale else samples.reward,
-        observation=normalise(settings, learner.agent, samples.observation),
-        next_observation=normalise(settings, learner.agent, samples.next_observation),
-    )
-    noises = jax.random.normal(noise_key, (delay + 1, settings.batch_size, env.action_size))
+    size = settings.batch_size // env.devices
+    samples = sample(settings, env, learner, delay * size, batch_key)
+    noises = jax.random.normal(noise_key, (delay + 1, size, env.action_size))
 
     for index in range(delay):
         batch = jax.tree.map(operator.itemgetter(slice(index, None, delay)), samples)
@@ -612,10 +699,11 @@ def iterate(
 ) -> tuple[Learner, EnvState, TimeStep, Metrics]:
     """One iteration, compiled as a whole. `spent` goes from 0 to 1 over the training."""
     key, action_key = jax.random.split(learner.key)
-    earned = is_warm(settings, learner.replay) * settings.updates_per_step
+    earned = is_warm(settings, env, learner.replay) * settings.updates_per_step
     learner, state, steps = collect(settings, env, learner._replace(key=key), state, action_key)
-    owed = learner.updates_owed + earned * steps.reward.size
-    rounds = math.ceil(settings.updates_per_step * steps.reward.size / settings.policy_frequency)
+    taken = steps.reward.size * env.devices
+    owed = learner.updates_owed + earned * taken
+    rounds = math.ceil(settings.updates_per_step * taken / settings.policy_frequency)
     is_due = owed >= rounds * settings.policy_frequency  # A burst is whole, or is left out.
     learner, metrics = repeat_if(
         is_due, rounds, partial(update, settings, env, spent=spent), learner
@@ -623,6 +711,138 @@ def iterate(
     learner = learner._replace(updates_owed=owed - is_due * rounds * settings.policy_frequency)
     metrics["train/updates"] = optax.tree.get(learner.critic_optimiser, "count")
     return learner, state, steps, metrics | {"updated": is_due}
+
+
+# ---- Hindsight Experience Replay (Andrychowicz et al., 2017, arXiv 1707.01495) -------------------
+NO_GOALS = (
+    "--her-goals needs a Dict with achieved_goal and desired_goal, a compute_reward, and no "
+    "--action-repeat. Give the task those, or give --her-goals 0."
+)
+
+
+def goals_in(env: Spaces, observation: Any) -> tuple[Array, Array]:
+    """The one that is achieved, and the one that is desired."""
+    vector = env.split(observation).vector
+    return vector[..., env.layout["achieved_goal"]], vector[..., env.layout["desired_goal"]]
+
+
+def with_goal(env: Spaces, observation: Any, goal: Array) -> Senses:
+    """The same observations, had this goal been desired in each of their frames."""
+    vector, images = env.split(observation)
+    frames = vector.reshape(*goal.shape[:-1], env.frames, -1)
+    frames = frames.at[..., env.layout["desired_goal"]].set(goal[..., None, :])
+    return Senses(frames.reshape(vector.shape), images)
+
+
+def steps_left(replay: Replay, places: Array, envs: Array) -> Array:
+    """How many later rows of each one's episode are stored, found by bisection."""
+    ages = jnp.asarray(replay.rows.age)
+    stored = (replay.position - 1 - places) % replay.capacity
+
+    def refine(bit: int, found: Array) -> Array:
+        ahead = found + (1 << (bits - 1 - bit))
+        later_age = ages[(places + ahead) % replay.capacity, envs]
+        is_same_episode = (ahead <= stored) & (later_age == ages[places, envs] + ahead)
+        return jnp.where(is_same_episode, ahead, found)
+
+    bits = replay.capacity.bit_length()
+    return jax.lax.fori_loop(0, bits, refine, jnp.zeros_like(places))
+
+
+def in_hindsight(
+    settings: Settings, env: Simulator, learner: Learner, windows: Windows, key: Array
+) -> Batch:
+    """The strategy "future": most windows get a goal that their episode achieved later on."""
+    replay, places, envs = learner.replay, windows.places, windows.envs
+    future_key, choice_key = jax.random.split(key)
+    ahead = jax.random.randint(future_key, envs.shape, 1, steps_left(replay, places[0], envs) + 1)
+    goal, _ = goals_in(env, replay.observations((places[0] + ahead) % replay.capacity, envs))
+    achieved, desired = goals_in(env, replay.observations(places, envs))
+
+    reward, is_reached = env.judge(achieved[1:], jnp.broadcast_to(goal, achieved[1:].shape))
+    _, was_reached = env.judge(achieved[1:], desired[:-1])
+    has_failed = windows.terminated & ~was_reached  # as by a fall, which no goal would change
+    ends_at_goal = jnp.asarray(learner.ends_at_goal) >= 0
+    terminated = jnp.where(ends_at_goal, is_reached | has_failed, windows.terminated)
+    relabelled = windows._replace(reward=clip_reward(settings, reward), terminated=terminated)
+    batch = replay.transitions(relabelled, settings.gamma, env.frames)
+    batch = batch._replace(
+        observation=with_goal(env, batch.observation, goal),
+        next_observation=with_goal(env, batch.next_observation, goal),
+    )
+
+    real = replay.transitions(windows, settings.gamma, env.frames)
+    real = real._replace(
+        observation=env.split(real.observation), next_observation=env.split(real.next_observation)
+    )
+    share = settings.her_goals / (settings.her_goals + 1)
+    return select(jax.random.bernoulli(choice_key, share, envs.shape), batch, real)
+
+
+def prepare_hindsight(env: Simulator, learner: Learner, seen: Any, steps: TimeStep) -> Learner:
+    """Learn whether a goal ends an episode, and make the statistics ready for other goals."""
+    achieved, _ = goals_in(env, steps.observation)
+    _, is_reached = env.judge(achieved, goals_in(env, seen)[1])
+    votes = jnp.sum(jnp.where(steps.terminated, 1.0, -1.0), where=is_reached & steps.valid)
+
+    agent, scale = learner.agent, learner.agent.reward_scale
+    vectors = with_goal(env, seen, achieved).vector
+    agent = agent._replace(
+        observation_moments=agent.observation_moments.update(vectors, steps.valid)
+    )
+    if scale:  # The real rewards may all have been 0 so far.
+        prize = env.max_over_devices(abs(env.judge(achieved[0], achieved[0])[0]).max())
+        agent = agent._replace(
+            reward_scale=scale._replace(largest=jnp.maximum(scale.largest, 5 * prize))
+        )
+    ends_at_goal = learner.ends_at_goal + env.mean_over_devices(votes)
+    return learner._replace(agent=agent, ends_at_goal=ends_at_goal)
+
+
+# ---- DrQ (Kostrikov et al., 2020, arXiv 2004.13649), with an encoder that a CPU can afford -------
+class Encoders(nn.Module):
+    """Each camera's (batch, height, width, channels) of uint8 -> its own (batch, 50)."""
+
+    @nn.compact
+    def __call__(self, images: tuple[Array, ...]) -> tuple[Array, ...]:
+        encodings = []
+        for features in images:
+            features = patches(features, size=4, stride=4) / 255.0 - 0.5
+            features = nn.relu(nn.Dense(16, kernel_init=scaled(2**0.5))(features))
+            for stride in (2, 1):
+                features = patches(features, size=3, stride=stride)
+                features = nn.relu(nn.Dense(32, kernel_init=scaled(2**0.5))(features))
+            features = nn.Dense(50, kernel_init=scaled(1.0))(features.reshape(len(features), -1))
+            encodings.append(jnp.tanh(nn.LayerNorm()(features)))
+        return tuple(encodings)
+
+
+def encode(critics: Weights, senses: Senses) -> Senses:
+    """With features in place of the images. Only the critics' loss trains the encoders."""
+    encodings: Any = Encoders().apply(critics["encoders"], senses.images)
+    return Senses(senses.vector, encodings)
+
+
+def shift_at_random(images: tuple[Array, ...], most: int, key: Array) -> tuple[Array, ...]:
+    """Each image moves by up to `most` pixels each way, and its edge fills the gap."""
+
+    def shift(image: Array, key: Array) -> Array:
+        padded = jnp.pad(image, [(most, most), (most, most), (0, 0)], mode="edge")
+        top, left = jax.random.randint(key, (2,), 0, 2 * most + 1)
+        return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+
+    return tuple(
+        jax.vmap(shift)(batch, jax.random.split(jax.random.fold_in(key, camera), len(batch)))
+        for camera, batch in enumerate(images)
+    )
+
+
+def patches(images: Array, size: int, stride: int) -> Array:
+    """A Dense layer on these is a convolution. Inside a loop, XLA's own crawls on a CPU."""
+    height, width = (length - size + 1 for length in images.shape[1:3])
+    rows = jnp.stack([images[:, y : y + height : stride] for y in range(size)], axis=3)
+    squares = jnp.stack([rows[:, :, x : x + width : stride] for x in range(size)], axis=4)
+    return squares.reshape(*squares.shape[:3], -1)
 
 
 # ---- Not part of the paper -----------------------------------------------------------------------
@@ -648,10 +868,10 @@ def repeat_if(is_due: Array, times: int, step: Callable, learner: Any) -> tuple[
     return learner._replace(replay=replay), metrics
 
 
-def free_memory() -> int:
-    """Bytes that are free on the GPU, or else on the machine or in its container."""
+def free_memory(gpus: int) -> int:
+    """Bytes that are free on so many GPUs, or else on the machine or in its container."""
     if stats := jax.devices()[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+        return gpus * (stats["bytes_limit"] - stats["bytes_in_use"])
     free = psutil.virtual_memory().available
     if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         free = min(free, cap - psutil.Process().memory_info().vms)
@@ -660,19 +880,26 @@ def free_memory() -> int:
     return free
 
 
-def require_memory(settings: Settings, env: Spaces) -> None:
-    size = settings.buffer_size * (4 * (env.observation_shape[0] + env.action_size + 1) + 2)
+def require_room(settings: Settings, env: Spaces, frame: Any, capacity: int) -> None:
     require(
-        size < 0.8 * free_memory(),
+        capacity >= settings.n_step + env.frames,
+        "--buffer-size is too small to hold --frame-stack and --n-step steps of each environment.",
+    )
+    frame_bytes = sum(part.nbytes for part in jax.tree.leaves(frame))
+    numbers = env.action_size + 1 + settings.relabels_goals
+    size = settings.buffer_size * (frame_bytes + 4 * numbers + 2)
+    free = free_memory(getattr(settings, "devices", None) or 1)
+    require(
+        size < 0.8 * free,
         f"A replay buffer of {settings.buffer_size:,} steps takes {size / 1e9:,.1f} GB, and the "
-        f"device has {free_memory() / 1e9:.1f} GB free. Lower --buffer-size.",
+        f"device has {free / 1e9:.1f} GB free. Lower --buffer-size.",
     )
 
 
 # ==== Presets =====================================================================================
 
-# A preset applies when each word of its name is the run's environment id, family, backend
-# or device. Later presets beat earlier ones, and flags beat them all.
+# A preset applies when each word of its name is the run's environment id, family, backend or
+# device, or "goals" or "images" where it has those. Later ones beat earlier ones, and flags all.
 PRESETS: dict[str, dict[str, Any]] = {
     "classic_control": dict(total_timesteps=60_000),
     "mujoco": dict(buffer_size=500_000),  # With a million rows, Humanoid would take over 2 GB.
@@ -688,6 +915,25 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_episodes=100,
         eval_num_envs=50,
     ),
+    "goals": dict(
+        her_goals=4,
+        gamma=0.95,
+        noise_hold=4,
+        learning_rate=1e-3,
+        updates_per_step=0.25,
+        batch_size=256,
+    ),
+    "images": dict(
+        total_timesteps=25_000,
+        num_envs=4,
+        buffer_size=100_000,
+        learning_starts=1000,
+        learning_rate=1e-3,
+        batch_size=64,
+        hidden_sizes=(256, 256),
+        log_every_steps=500,
+    ),
+    "dmc images": dict(frame_stack=3, action_repeat=4, gamma=0.97),
     # After FlashSAC, and not yet measured: few large updates, which a GPU makes almost for free.
     "gpu": dict(batch_size=1024, hidden_sizes=(256, 256), learning_rate=1e-3),
     "envpool gpu": dict(num_envs=64),
@@ -703,7 +949,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A stored run that lacks one of these settings behaved as it does with this value.
-LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_decay=0.0)
+LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_decay=0.0, her_goals=0)
 
 # /// script
 # requires-python = ">=3.11"
@@ -747,7 +993,7 @@ LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_deca
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 ea2dd951e4b9
+# Checksums: 0ce66045b8ba 20bf0e435d11 459a9a64d2fc
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -1935,9 +2181,11 @@ class SpaceMap(ActionMap):
 
     def split(self, observation: Any) -> Senses:
         """Any observation as a vector and images. Either may be empty."""
+        if isinstance(observation, Senses):
+            return observation
         if self.has_images:
             return Senses(np.zeros((*observation.shape[:-3], 0), "float32"), (observation,))
-        return observation if isinstance(observation, Senses) else Senses(observation, ())
+        return Senses(observation, ())
 
     def zeros(self, batch: tuple[int, ...]) -> Any:
         """Observations in the form that the networks get."""

@@ -127,9 +127,11 @@ class SpaceMap(ActionMap):
 
     def split(self, observation: Any) -> Senses:
         """Any observation as a vector and images. Either may be empty."""
+        if isinstance(observation, Senses):
+            return observation
         if self.has_images:
             return Senses(np.zeros((*observation.shape[:-3], 0), "float32"), (observation,))
-        return observation if isinstance(observation, Senses) else Senses(observation, ())
+        return Senses(observation, ())
 
     def zeros(self, batch: tuple[int, ...]) -> Any:
         """Observations in the form that the networks get."""
