@@ -748,7 +748,7 @@ LEGACY: dict[str, Any] = {}
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 459a9a64d2fc
+# Checksums: 0ce66045b8ba 20bf0e435d11 2eb75362e92b
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -5355,8 +5355,12 @@ class ShardedProgram(Program):
         disagree = jnp.full_like(summaries.is_finite, differs_between_devices(carry.learner.agent))
         return carry, replay, observations, summaries._replace(devices_disagree=disagree)
 
+    def axes_of_call(self, carry: TrainingCarry) -> tuple:
+        """Those of what `advance` takes, and of what it gives too."""
+        return (*self.axes_of(carry), ON_EVERY_DEVICE, ON_EVERY_DEVICE)
+
     def jitted(self, carry: TrainingCarry) -> Any:
-        axes = (*self.axes_of(carry), ON_EVERY_DEVICE, ON_EVERY_DEVICE)  # both in and out
+        axes = self.axes_of_call(carry)
         advance = self.on_each_device(self.advance_and_compare, axes, axes)
         places = self.places(axes)
         return jax.jit(

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 from .errors import RunError, UsageError
 
 if TYPE_CHECKING:
-    from .policy.playing import Policy, load_policy
+    from .policy.loading import load_policy
+    from .policy.playing import Policy
     from .policy.training import TrainedRun, train
 
 __all__ = ["Policy", "RunError", "TrainedRun", "UsageError", "load_policy", "train"]
 
 HOMES = {
     "Policy": "playing",
-    "load_policy": "playing",
+    "load_policy": "loading",
     "TrainedRun": "training",
     "train": "training",
 }

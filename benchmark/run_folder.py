@@ -30,6 +30,7 @@ INCIDENTAL = {
     "keep_checkpoints",
     "steps_given",
     "observation_origin",
+    "devices",  # What a time budget buys on them is told by the run's record of its machines.
 }
 
 

@@ -42,6 +42,10 @@ def require_shareable(experiment: Experiment, settings: Settings) -> None:
         f"--seeds-per-process needs a JAX environment, and {experiment.env_id} is on {source}, "
         "which steps outside compiled code. Give --env-backend jax, or use --jobs.",
     )
+    require(
+        (settings.get("devices") or 1) == 1,
+        "--seeds-per-process spreads its seeds over all devices by itself. Leave --devices out.",
+    )
     require_todays_runtime(experiment.script, describe_script(experiment.script).runtime_version)
 
 

@@ -1,129 +1,52 @@
 """The work of `jitrl export`: convert a policy, check the result against it, and write it."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import logging
-import operator
 import warnings
 from pathlib import Path
-from typing import Any
 
-import jax
-import numpy as np
 import onnx
 import onnxruntime
-from gymnasium import spaces
 
-from ..errors import RunError, UsageError, require, warn
+from ..errors import RunError, require
 from ..run_folder import Record, read_json
 from ..runtime.sharing import shareable
 from ..script.module import as_our_errors
+from .checking import largest_error
 from .commands import DEFAULT_OPSET
-from .graph import Input, assemble, build_graph, inputs_of, paths_in
-from .playing import Policy, load_policy, member
+from .graph import MASK_INPUT, MEMORY_INPUT, MEMORY_OUTPUT, build_graph, inputs_of
+from .loading import load_policy
+from .playing import Policy
 from .stored import file_for
 from .worker import serve, write_whole
 
 TOLERANCE = 1e-5  # of the action's range
-CHECKED_VECTORS = 257
-CHECKED_IMAGES = 17
-SIMULATED_COPIES = 4
-METADATA_SETTINGS = ("env_id", "env_kwargs", "env_wrappers", "action_repeat", "actor_keys")
-
-Feed = dict[str, np.ndarray]  # a batch for each of the graph's inputs
-
-
-def features_like_training(policy: Policy, folder: Path, size: int) -> np.ndarray:
-    """Far from what it has seen, a policy's actions are all saturated, and show no error."""
-    random = np.random.default_rng(0)
-    noise = random.normal(size=(size, *policy.mapping.observation_shape))
-    recent = policy.module.recent_observations(folder)
-    if recent is None:
-        return noise
-    return random.choice(recent, size) + 0.3 * recent.std(axis=0) * noise
+METADATA_SETTINGS = (
+    "env_id",
+    "env_kwargs",
+    "env_wrappers",
+    "action_repeat",
+    "actor_keys",
+    "frame_stack",
+)
 
 
-def columns_of(space: Any) -> dict[tuple, slice]:
-    """Where each leaf lies in the networks' vector, by its path."""
-    columns = {}
-    start = 0
-    for path in paths_in(space):
-        size = spaces.flatdim(functools.reduce(operator.getitem, path, space))
-        columns[path] = slice(start, start + size)
-        start += size
-    return columns
-
-
-def made_up_feed(policy: Policy, folder: Path, inputs: list[Input]) -> Feed:
-    mapping = policy.mapping
-    size = CHECKED_IMAGES if mapping.has_images else CHECKED_VECTORS
-    features = None if mapping.has_images else features_like_training(policy, folder, size)
-    columns = columns_of(policy.observation_space)
-    feed = {}
-    for each in inputs:
-        space = each.space
-        if features is not None and isinstance(space, spaces.Box):
-            values = features[:, columns[each.path]] + each.origin
-            values = values.reshape(size, *space.shape)
-            if space.dtype.kind != "f":
-                values = values.clip(space.low, space.high)
-        else:
-            space.seed(0)
-            values = np.array([space.sample() for _ in range(size)])
-        feed[each.name] = values.astype(space.dtype)
-    return feed
-
-
-def simulated_case(policy: Policy, folder: Path, inputs: list[Input]) -> tuple[Feed, np.ndarray]:
-    """The environment's own first observations, and the actions that its run would take there."""
-    module = policy.module
-    flags = dataclasses.replace(policy.flags, num_envs=SIMULATED_COPIES, async_envs=False)
-    module.require_trusted(folder, vars(flags), {})
-    with contextlib.closing(module.Environment(flags, 0)) as env:
-        observation = jax.device_get(env.first_observations())
-        features = env.encode(observation, (env.num_envs,))
-        actions = env.decode(np.asarray(module.exact_policy(flags, env)(policy.agent, features)))
-    feed = {}
-    for each in inputs:
-        values = functools.reduce(member, each.path, observation)
-        feed[each.name] = np.reshape(values, (-1, *each.space.shape)).astype(each.space.dtype)
-    return feed, actions
-
-
-def error_between(policy: Policy, actual: np.ndarray, expected: np.ndarray) -> float:
-    """The largest, as a share of each action's range, or of its size where it has no bounds."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return np.inf
-    actual = actual.reshape(len(actual), -1).astype(float)
-    expected = expected.reshape(len(expected), -1).astype(float)
-    if policy.action_space.dtype.kind != "f":
-        wrong = (actual != expected).any(axis=1).sum()  # Rounding can tip one choice that is level.
-        return float(wrong > len(actual) // 100)
-    mapping = policy.mapping
-    low, high = np.where(mapping.bounded, np.array(policy.module.bounds(policy.action_space)), 0)
-    span = np.where(
-        mapping.bounded, high.astype(float) - low, 2 * abs(expected).max(axis=0).clip(1)
-    )
-    return float((abs(actual - expected) / np.where(span > 0, span, 1)).max())
-
-
-def largest_error(policy: Policy, folder: Path, session: Any, inputs: list[Input]) -> float:
-    made_up = made_up_feed(policy, folder, inputs)
-    cases = []
-    for rows in (slice(1), slice(2), slice(None)):
-        feed = jax.tree.map(operator.itemgetter(rows), made_up)
-        cases.append((feed, policy(assemble(policy, [feed[each.name] for each in inputs]))))
-    try:
-        with as_our_errors(policy.module):
-            cases.append(simulated_case(policy, folder, inputs))
-    except (UsageError, RunError) as error:
-        warn(f"The graph is checked on made-up observations alone, with no simulator. {error}")
-    errors = [
-        error_between(policy, session.run(["actions"], feed)[0], want) for feed, want in cases
-    ]
-    return float(np.max(errors))
+def feeding_advice(policy: Policy) -> list[str]:
+    advice = []
+    if policy.action_repeat > 1:
+        advice.append(f"Use each action for {policy.action_repeat} steps, as in training.")
+    if policy.needs_mask:
+        source = policy.mapping.mask_source
+        advice.append(f"{MASK_INPUT} is true for each legal action, as in {source}.")
+    if policy.memory_size:
+        advice.append(
+            f"{MEMORY_INPUT} is all zeros at an episode's start, and then the last {MEMORY_OUTPUT}."
+        )
+    if policy.frame_stack > 1:
+        advice.append(f"Give single observations: it keeps the last {policy.frame_stack} itself.")
+    return advice
 
 
 def metadata_of(policy: Policy, folder: Path) -> dict[str, str]:
@@ -135,6 +58,7 @@ def metadata_of(policy: Policy, folder: Path) -> dict[str, str]:
     about |= {"run": folder.resolve().name, "step": policy.trained_steps}
     if getattr(flags, "risk_range", None):
         about["risk_level"] = flags.level
+    about["usage"] = " ".join(feeding_advice(policy))
     about = shareable(about)
     about["observation_space"] = policy.observation_space
     about["action_space"] = policy.action_space
@@ -192,8 +116,8 @@ def export(folder: str, out: str, settings: Record, opset: int = DEFAULT_OPSET) 
     write_whole(Path(out), content)
     listing = ", ".join(f"{each.name} {each.space.dtype} {each.space.shape}" for each in inputs)
     print(f"Wrote {out}: batches of {listing} to actions, within {worst:.1g} of their range.")
-    if policy.action_repeat > 1:
-        print(f"Use each action for {policy.action_repeat} steps, as in training.")
+    for sentence in feeding_advice(policy):
+        print(sentence)
     return 0
 
 

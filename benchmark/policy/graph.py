@@ -15,11 +15,16 @@ from gymnasium import spaces
 from onnx import helper
 
 from .playing import Policy
+from .stepping import Stepper
+
+MASK_INPUT = "action_mask"
+MEMORY_INPUT = "h_in"
+MEMORY_OUTPUT = "h_out"
 
 
 class Input(NamedTuple):
     name: str
-    path: tuple  # of keys, in an observation
+    path: tuple | None  # of keys, in an observation. None for the mask and the memory.
     space: Any
     origin: np.ndarray  # which is taken off in 64 bits, before the networks see a value
 
@@ -37,44 +42,66 @@ def paths_in(space: Any) -> list[tuple]:
 
 
 def inputs_of(policy: Policy) -> list[Input]:
-    """`obs`, or each key of a Dict by its name. Deeper parts are named as in a/b, or obs/0."""
+    """`obs`, or each key of a Dict by its name. Deeper parts are named as in a/b, or obs/0.
+
+    The mask and the memory come last, where the policy needs them.
+    """
+    beside = {}
+    if policy.needs_mask:
+        beside[MASK_INPUT] = spaces.Box(0, 1, (int(policy.mapping.action_choices.sum()),), np.bool_)
+    if policy.memory_size:
+        beside[MEMORY_INPUT] = spaces.Box(-np.inf, np.inf, (policy.memory_size,))
     seen = policy.seen_space
     start = [] if isinstance(seen, spaces.Dict) else ["obs"]
     inputs = []
     for path, part in zip(paths_in(seen), policy.module.parts(seen, seen), strict=True):
         name = "/".join([*start, *map(str, path)])
-        if name == "actions":
-            name = "obs/actions"  # An input cannot have the output's name.
+        if name in ("actions", MEMORY_OUTPUT, *beside):  # Those names are taken.
+            name = f"obs/{name}"
         origin = np.array(policy.flags.observation_origin.get(part.name, 0.0))
         inputs.append(Input(name, path, part.space, origin))
-    return inputs
+    return inputs + [Input(name, None, space, np.array(0.0)) for name, space in beside.items()]
 
 
-def assemble(policy: Policy, leaves: Iterable[Any]) -> Any:
-    """What the actor sees, from a value for each input."""
+def assemble(policy: Policy, inputs: list[Input], feed: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The arguments of `policy.step`, from a value for each input."""
     blank = policy.mapping.blank
     if policy.flags.actor_keys:
         blank = {key: blank[key] for key in policy.seen_space}
-    return jax.tree.unflatten(jax.tree.structure(blank), leaves)
+    leaves = [feed[each.name] for each in inputs if each.path is not None]
+    return (
+        jax.tree.unflatten(jax.tree.structure(blank), leaves),
+        feed[MEMORY_INPUT] if policy.memory_size else None,
+        feed[MASK_INPUT] if policy.needs_mask else None,
+    )
 
 
 def convert_core(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelProto:
-    """From 32-bit leaves, already moved to their origins, to actions in 32 bits."""
+    """From 32-bit leaves, already moved to their origins, to actions in 32 bits and any memory."""
     flags = dataclasses.replace(policy.flags, observation_origin={})
-    mapping = policy.module.SpaceMap(policy.observation_space, policy.action_space, flags)
+    mapping = policy.module.SpaceMap(
+        policy.observation_space, policy.action_space, flags, policy.mapping.mask_source
+    )
+    stepper = Stepper(policy.module, mapping)
 
-    def play_one(*leaves: jax.Array) -> jax.Array:
-        whole = policy.whole_observation(assemble(policy, [leaf[None] for leaf in leaves]), 1)
-        features = mapping.encode(jax.tree.map(jnp.asarray, whole), (1,))
-        action = mapping.decode(policy.module.act(flags, mapping, policy.agent, features))[0]
-        return action.astype("float32" if action.dtype.kind == "f" else "int32")
+    def play_one(*leaves: jax.Array) -> list[jax.Array]:
+        feed = {each.name: leaf[None] for each, leaf in zip(inputs, leaves, strict=True)}
+        seen, memory, mask = assemble(policy, inputs, feed)
+        frame = mapping.encode(jax.tree.map(jnp.asarray, policy.whole_observation(seen, 1)), (1,))
+        if mapping.mask_source:
+            mask = mapping.find_mask(seen, {MASK_INPUT: mask}, (1,)) != 0
+        chosen, memory = stepper.step(policy.agent, frame, mask, memory)
+        action = mapping.decode(chosen)[0]
+        action = action.astype("float32" if action.dtype.kind == "f" else "int32")
+        return [action] if memory is None else [action, memory[0]]
 
     # Traced first and for one observation, so that the file's code may use len() and any library.
     shapes = [jax.ShapeDtypeStruct(each.space.shape, each.inner_type) for each in inputs]
-    traced = jax.make_jaxpr(play_one)(*shapes)
+    with jax.disable_jit(bool(policy.memory_size)):  # which unrolls a scan over the single step
+        traced = jax.make_jaxpr(play_one)(*shapes)
 
-    def play(*leaves: jax.Array) -> jax.Array:
-        return jax.vmap(jax.extend.core.jaxpr_as_fun(traced))(*leaves)[0]
+    def play(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.vmap(jax.extend.core.jaxpr_as_fun(traced))(*leaves)
 
     batches = [jax.ShapeDtypeStruct(("batch", *each.shape), each.dtype) for each in shapes]
     return jax2onnx.to_onnx(play, batches, model_name="policy", opset=opset)
@@ -142,12 +169,16 @@ def build_graph(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelPr
     builder.nodes += core.node
     actions = builder.give_actions(core.output[0].name, policy.action_space)
 
+    outputs = [declare(actions, policy.action_space)]
+    if policy.memory_size:
+        memory = builder.apply("Identity", [core.output[1].name], MEMORY_OUTPUT)
+        outputs.append(declare(memory, inputs[-1].space))
     used = names_used_by(builder.nodes)
     graph = helper.make_graph(
         builder.nodes,
         "policy",
         inputs=[declare(each.name, each.space) for each in inputs],
-        outputs=[declare(actions, policy.action_space)],
+        outputs=outputs,
         initializer=[each for each in builder.weights if each.name in used],
     )
     model.graph.CopyFrom(graph)

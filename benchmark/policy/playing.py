@@ -1,23 +1,19 @@
-"""`jitrl.load_policy`: a stored run as a function from observations to actions."""
+"""A stored run as a function from observations to actions."""
 
-import contextlib
-import dataclasses
 import math
-import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 from gymnasium import spaces
 
-from ..errors import UsageError, nearest_names, require
-from ..run_folder import Record, is_finished
-from ..script.module import PathLike, as_our_errors, identify, load_file
-from .stored import file_for, read_agent
+from ..errors import UsageError, require
+from ..run_folder import Record
+from ..script.module import identify, load_file
+from .stepping import Stepper
 
 
 def member(observation: Any, key: Any) -> Any:
@@ -36,8 +32,21 @@ def as_arrays(space: Any, observation: Any) -> Any:
     return np.asarray(observation)
 
 
+def as_mask_array(mask: Any, parts: int, batch: tuple[int, ...]) -> Any:
+    """A tuple stays one only if it has an array for each part of an action."""
+    if not isinstance(mask, tuple | list) or len(mask) != parts:
+        return np.asarray(mask)
+    shapes = [np.shape(row) for row in mask]
+    are_parts = all(len(shape) == len(batch) + 1 and shape[:-1] == batch for shape in shapes)
+    is_ragged = len(set(shapes)) > 1
+    return tuple(mask) if are_parts and (is_ragged or type(mask) is tuple) else np.asarray(mask)
+
+
 class Policy:
-    """Call it with one observation as the environment gives it, or with a batch of them."""
+    """Call it with one observation as the environment gives it, or with a batch of them.
+
+    One that has a memory or stacks frames needs `step`, which serves any other too.
+    """
 
     def __init__(self, module: ModuleType, mapping: Any, agent: Any, trained_steps: int) -> None:
         self.module = module
@@ -48,23 +57,46 @@ class Policy:
         self.observation_space = mapping.observation_space
         self.action_space = mapping.action_space
         self.action_repeat: int = self.flags.action_repeat  # how often to use each action
-        self.act = module.exact_policy(self.flags, mapping)
+        self.frame_stack: int = mapping.frames
+        self.stepper = Stepper(module, mapping)
+        self.memory_size = self.stepper.size
+        self.compiled_step = jax.default_matmul_precision("highest")(jax.jit(self.stepper.step))
+        self.random = np.random.default_rng()
         self.seen_space = self.observation_space  # the part that the actor sees
         if self.flags.actor_keys:
             members = self.observation_space.items()
-            seen = [(key, space) for key, space in members if str(key) in self.flags.actor_keys]
+            needed = (*self.flags.actor_keys, mapping.mask_key)
+            seen = [(key, space) for key, space in members if str(key) in needed]
             self.seen_space = spaces.Dict(seen)
 
     def __repr__(self) -> str:
         name = self.module.ALGORITHM
-        return f"<Policy of {name} on {self.flags.env_id}, after {self.trained_steps:,} steps>"
+        title = f"Policy of {name} on {self.flags.env_id}, after {self.trained_steps:,} steps"
+        return f"<{title}: {self.usage}>"
+
+    @property
+    def usage(self) -> str:
+        """How to feed it."""
+        mask = ", action_mask=mask" if self.needs_mask else ""
+        if self.memory_size:
+            return f"action, memory = policy.step(observation, memory{mask})"
+        return f"action = policy(observation{mask})"
+
+    @property
+    def needs_mask(self) -> bool:
+        """Beside the observation."""
+        return bool(self.mapping.mask_source) and not self.mapping.mask_key
+
+    def seed(self, seed: int) -> None:
+        """Make the sampled actions repeatable."""
+        self.random = np.random.default_rng(seed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It takes its weights along, and needs its run's folder no more."""
         script = identify(Path(str(self.module.__file__)))
-        both_spaces = (self.observation_space, self.action_space)
+        task = (self.observation_space, self.action_space, self.mapping.mask_source)
         weights = jax.device_get(jax.tree.leaves(self.agent))
-        return rebuild_policy, (script, vars(self.flags), both_spaces, weights, self.trained_steps)
+        return rebuild_policy, (script, vars(self.flags), task, weights, self.trained_steps)
 
     def check_part(self, name: str, space: Any, value: np.ndarray) -> tuple[int, ...]:
         """Returns the shape of its batch."""
@@ -76,7 +108,8 @@ class Policy:
             f"{value.dtype} {value.shape}.",
         )
         require(np.isfinite(value).all(), f"The {name} is not finite.")
-        if self.mapping.has_images or isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        is_category = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        if is_category or self.mapping.is_image(space):
             low, high = (np.reshape(bound, space.shape) for bound in self.module.bounds(space))
             is_inside = (value >= low) & (value <= high) & (value % 1 == 0)
             require(is_inside.all(), f"The {name} is outside {space}.")
@@ -105,74 +138,79 @@ class Policy:
 
         return jax.tree.map(zeros, self.mapping.blank) | seen
 
-    def __call__(self, observation: Any) -> Any:
+    def read_mask(self, given: Any, seen: Any, batch: tuple[int, ...]) -> np.ndarray | None:
+        """As the networks take it, for one flat batch."""
+        mapping = self.mapping
+        if given is None and not mapping.mask_key:
+            source = mapping.mask_source
+            require(not source, f"This policy needs the mask from {source}. Call {self.usage}.")
+            return None
+        can_mask = mapping.action_choices is not None and "masks" in self.module.SUPPORTED
+        require(can_mask, f"{self.module.ALGORITHM} takes no action_mask in {self.action_space}.")
+        try:
+            if given is None:
+                mask = mapping.encode_mask(seen[mapping.mask_key], (math.prod(batch),))
+            else:
+                mask = mapping.encode_mask(as_mask_array(given, mapping.action_size, batch), batch)
+        except (self.module.UsageError, ValueError):
+            wanted = (*batch, int(mapping.action_choices.sum()))
+            raise UsageError(f"The action_mask needs booleans of shape {wanted}.") from None
+        require(
+            self.module.is_sound_mask(mask).all(),
+            "The action mask allows no action, or is not of 0 and 1.",
+        )
+        return mask.reshape(-1, *mask.shape[-2:]) != 0
+
+    def read_memory(self, memory: Any, batch: tuple[int, ...]) -> np.ndarray:
+        shape = (*batch, self.memory_size)
+        memory = np.zeros(shape) if memory is None else np.asarray(memory)
+        require(
+            memory.shape == shape and memory.dtype.kind in "iuf" and np.isfinite(memory).all(),
+            f"The memory must be None, or what the last step returned: numbers of shape {shape}.",
+        )
+        return memory.reshape(math.prod(batch), self.memory_size).astype("float32")
+
+    def step(
+        self, observation: Any, memory: Any, action_mask: Any = None, *, sample: bool = False
+    ) -> tuple[Any, np.ndarray | None]:
+        """The action, and the memory to give to the next step.
+
+        `memory` is None at an episode's start. In a batch, zeros start a single row afresh.
+        """
+        require(self.module.can_sample() or not sample, "This file's act takes no key to sample.")
+        if action_mask is not None and self.mapping.mask_key and isinstance(observation, Mapping):
+            observation = {self.mapping.mask_key: action_mask} | dict(observation)
         seen, batch = self.gather(observation)
         size = math.prod(batch)
-        features = self.mapping.encode(self.whole_observation(seen, size), (size,))
-        actions = self.mapping.decode(np.asarray(self.act(self.agent, features)))
-        return actions.reshape((*batch, *self.action_space.shape))[()]
+        frame = self.mapping.encode(self.whole_observation(seen, size), (size,))
+        mask = self.read_mask(action_mask, seen, batch)
+        key = jax.random.PRNGKey(self.random.integers(2**31)) if sample else None
+        chosen, memory = self.compiled_step(
+            self.agent, frame, mask, self.read_memory(memory, batch), key
+        )
+        actions = self.mapping.decode(np.asarray(chosen))
+        if memory is not None:
+            memory = np.array(memory).reshape(*batch, -1)
+        return actions.reshape((*batch, *self.action_space.shape))[()], memory
+
+    def __call__(self, observation: Any, action_mask: Any = None, *, sample: bool = False) -> Any:
+        """The most likely action, or with `sample` a drawn one."""
+        need = "has a memory" if self.module.HAS_MEMORY else f"sees {self.frame_stack} frames"
+        require(
+            not self.memory_size,
+            f"This policy {need}. Call {self.usage} with each single observation, and None as "
+            "the memory at an episode's start.",
+        )
+        return self.step(observation, None, action_mask, sample=sample)[0]
 
 
 def rebuild_policy(
-    script: str, flags: Record, both_spaces: tuple, weights: list, trained_steps: int
+    script: str, flags: Record, task: tuple, weights: list, trained_steps: int
 ) -> Policy:
     module = load_file(script)
-    mapping = module.SpaceMap(*both_spaces, module.Flags(**flags))
+    observation_space, action_space, mask_source = task
+    mapping = module.SpaceMap(observation_space, action_space, module.Flags(**flags), mask_source)
     key = jax.random.PRNGKey(0)
     template = jax.eval_shape(lambda: module.init_agent(mapping.flags, mapping, key))
     agent = jax.tree.unflatten(jax.tree.structure(template), weights)
     return Policy(module, mapping, jax.device_put(agent), trained_steps)
-
-
-def spaces_of(module: ModuleType, folder: Path, flags: Any) -> Any:
-    """A run whose spaces.json does not say has only its simulator to ask."""
-    if mapping := module.RunFolder(folder).read_spaces(flags):
-        return mapping
-    for _, path, named in module.modules_named(vars(flags)):
-        require(
-            named in sys.modules,
-            f"{folder} has no sound spaces.json, and loading a policy imports nothing. If you "
-            f"trust {path}, import {named} first, or have --resume write that file.",
-        )
-    module.require_trusted(folder, vars(flags), {})
-    one_copy = dataclasses.replace(flags, num_envs=1, async_envs=False)
-    with contextlib.closing(module.Environment(one_copy, 0)) as env:
-        return module.SpaceMap(env.observation_space, env.action_space, flags)
-
-
-def changed_flags(module: ModuleType, folder: Path, checkpoint: str, settings: Record) -> Any:
-    require(checkpoint in ("last", "best"), f'checkpoint is "last" or "best", not {checkpoint!r}.')
-    stored = module.RunFolder(folder).read_flags()
-    own = vars(module.Settings())
-    for name, value in settings.items():
-        nearest = nearest_names(name, own)
-        require(name in own, f"{module.ALGORITHM} has no setting {name}. Nearest: {nearest}.")
-        had = getattr(stored, name)
-        is_free = name not in stored.tied_to_weights() or value == had
-        require(is_free, f"{name} cannot change: {folder} has {had}.")
-    flags = dataclasses.replace(stored, checkpoint=checkpoint, **settings)
-    flags.check()
-    return flags
-
-
-def load_policy(
-    folder: PathLike,
-    *,
-    script: PathLike | None = None,
-    checkpoint: Literal["last", "best"] = "last",
-    **settings: Any,
-) -> Policy:
-    """The deterministic policy of the run in a folder. It opens no simulator, and imports nothing.
-
-    `script` names the file to play it with, if that is not ours. `settings` are the algorithm's own
-    that trained weights allow to change, such as DPPO's `risk_level`.
-    """
-    folder = Path(folder).expanduser()
-    module = file_for(folder, script)
-    with as_our_errors(module):
-        flags = changed_flags(module, folder, checkpoint, settings)
-        mapping = spaces_of(module, folder, flags)
-        agent, step = read_agent(module, folder, flags, mapping)
-    if not is_finished(folder):
-        warnings.warn(f"{folder} is unfinished: this is step {step:,}.", stacklevel=2)
-    return Policy(module, mapping, agent, step)

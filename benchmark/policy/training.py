@@ -1,24 +1,30 @@
 """`jitrl.train`: a run from Python."""
 
-import ast
-import contextlib
 import dataclasses
+import functools
+import json
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..driver.spelling import ARGUMENT_FLAGS, to_arguments, with_plain_names
-from ..errors import UsageError, require
+from ..errors import require
 from ..run_folder import Record, read_json, read_metrics
 from ..runtime.files import default_run_dir
+from ..runtime.sources.protocol import untag
 from ..script.module import PathLike, as_our_errors, load_file
+from .objects import GivenObjects, is_literal
 
 JSON_SCALARS = (str, int, float, bool, type(None))
+
+Callback = Callable[[Record], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +35,12 @@ class TrainedRun:
 
 
 def as_literal(value: Any, where: str) -> Record:
-    with contextlib.suppress(ValueError, SyntaxError):
-        restored = ast.literal_eval(repr(value))
-        if type(restored) is type(value) and restored == value:
-            return {"__literal__": repr(value)}
-    raise UsageError(
+    require(
+        is_literal(value),
         f"{where} is {value!r:.80}, which a run cannot store. Give numbers, text, arrays, or "
-        "lists, tuples, sets and dicts of them."
+        "lists, tuples, sets and dicts of them.",
     )
+    return {"__literal__": repr(value)}
 
 
 def as_stored_argument(value: Any, where: str) -> Any:
@@ -70,26 +74,74 @@ def as_flag_value(value: Any, name: str) -> Any:
     return value
 
 
-def train(algorithm: PathLike, /, **flags: Any) -> TrainedRun:
+def name_objects(env: Any, flags: Record, objects: GivenObjects) -> Record:
+    """The flags, with names for an environment and for wrappers that were given as objects."""
+    flags = dict(flags)
+    if env is not None:
+        require("env_id" not in flags, "Give env or env_id, and not both.")
+        arguments = flags.get("env_kwargs")
+        if arguments is None and (folder := flags.get("resume")):
+            stored = read_json(Path(folder, "config.json")).get("settings", {})
+            arguments = json.loads(json.dumps(stored.get("env_kwargs")), object_hook=untag)
+        flags = objects.name_environment(env, arguments or {}) | flags
+    if wrappers := flags.get("env_wrappers"):
+        wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers]
+        flags["env_wrappers"] = [objects.name_wrapper(each) for each in wrappers]
+    return flags
+
+
+def run_with(
+    module: ModuleType, flags: Record, launch_time: float, callback: Callback | None
+) -> int:
+    """An exception in the callback is raised once the run is saved."""
+    raised: list[BaseException] = []
+
+    def call_back(row: Record) -> object:
+        try:
+            return None if raised or callback is None else callback(row)
+        except BaseException as error:
+            raised.append(error)
+            module.STOP_REQUEST.make(signal.SIGINT)
+            return None
+
+    work = functools.partial(module.train_run, callback=None if callback is None else call_back)
+    with as_our_errors(module):
+        status = module.run_command(to_arguments(flags), launch_time, work)
+    if raised:
+        raise raised[0]
+    return status
+
+
+def train(
+    algorithm: PathLike, /, env: Any = None, callback: Callback | None = None, **flags: Any
+) -> TrainedRun:
     """Train one of ours by its name, or the file at a path, in this process, with its flags.
+
+    `env` is a class, a function that makes an environment, or an instance, which is copied.
+    `callback` gets each row of metrics, and ends the run, saved and scored, by returning False.
 
     A mistake raises UsageError, and a run that fails RunError. An interrupt saves the run and then
     raises KeyboardInterrupt: `train(algorithm, resume=folder)` goes on from there.
     """
     launch_time = time.monotonic()
+    require(callback is None or callable(callback), "callback must be a function of one row.")
+    objects = GivenObjects()
+    flags = name_objects(env, flags, objects)
     flags = {name: as_flag_value(value, name) for name, value in flags.items()}
     flags = with_plain_names(flags, "The call")
     require(not {"watch", "print_config", "help"} & flags.keys(), "train only trains.")
     is_main = threading.current_thread() is threading.main_thread()
     require(is_main, "Call train on the main thread, which alone hears an interrupt.")
     module = load_file(algorithm)
-    if not (flags.get("resume") or flags.get("run_dir")):
+    if not (flags.get("resume") or flags.get("run_dir") or flags.get("resume_if_present")):
         named = vars(module.Flags()) | flags
         flags["run_dir"] = default_run_dir(str(named["env_id"]), named["exp_name"], named["seed"])
-    folder = Path(flags.get("resume") or flags["run_dir"]).absolute()
-
-    with as_our_errors(module):
-        status = module.run_command(to_arguments(flags), launch_time)
+    folder = Path(flags.get("resume") or flags.get("run_dir") or "").absolute()
+    module.GIVEN_OBJECTS.update(objects)
+    try:
+        status = run_with(module, flags, launch_time, callback)
+    finally:
+        module.GIVEN_OBJECTS.clear()
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt(f"The run is saved. Go on with resume={str(folder)!r}.")
     if status:  # The signal was meant to end this program too.

@@ -96,6 +96,10 @@ def machine_traits(config: Record, record: Record, settings: Settings) -> list[T
     if settings.get("time_budget") and config:
         known["cores"] = [each.get("cores") for each in machines]
         known["hardware"] = [each.get("device") for each in machines]
+        if any(each.get("device") != "cpu" for each in machines):  # On a CPU, `cores` says it.
+            known["devices"] = [each.get("devices", 1) for each in machines]
+        elif settings.get("devices"):
+            known["devices"] = [settings["devices"]]
         known["seeds_in_process"] = [config.get("seeds_in_process", 1)]
     return [in_turn(name, list(map(str, stages))) for name, stages in known.items() if all(stages)]
 

@@ -127,8 +127,12 @@ class ShardedProgram(Program):
         disagree = jnp.full_like(summaries.is_finite, differs_between_devices(carry.learner.agent))
         return carry, replay, observations, summaries._replace(devices_disagree=disagree)
 
+    def axes_of_call(self, carry: TrainingCarry) -> tuple:
+        """Those of what `advance` takes, and of what it gives too."""
+        return (*self.axes_of(carry), ON_EVERY_DEVICE, ON_EVERY_DEVICE)
+
     def jitted(self, carry: TrainingCarry) -> Any:
-        axes = (*self.axes_of(carry), ON_EVERY_DEVICE, ON_EVERY_DEVICE)  # both in and out
+        axes = self.axes_of_call(carry)
         advance = self.on_each_device(self.advance_and_compare, axes, axes)
         places = self.places(axes)
         return jax.jit(

@@ -26,6 +26,7 @@ SIMULATOR_SETTINGS = (
     "env_wrappers",
     "num_envs",
     "action_repeat",
+    "action_masks",
     "async_envs",
     "device",
 )

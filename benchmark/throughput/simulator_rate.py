@@ -17,47 +17,49 @@ import jax
 import numpy as np
 
 from ..run_folder import Settings
+from ..runtime.actions import random_actions
 from ..script.module import PathLike, load_file
 
 STEPS = 32  # of each environment, in one timed call
 
 
-def random_actions(env: Any) -> np.ndarray:
-    """As a network gives them: (STEPS, envs, action_size)."""
-    random = np.random.default_rng(0)
-    shape = (STEPS, env.num_envs, env.action_size)
-    if env.action_choices is None:
-        return random.uniform(-1, 1, shape)
-    return random.integers(0, env.action_choices, shape)
+def draw_noise(env: Any) -> np.ndarray:
+    return np.random.default_rng(0).random((STEPS, env.num_envs, env.action_size), "float32")
 
 
 def compiled_stepper(env: Any) -> Callable[[], None]:
-    def step(state: Any, action: jax.Array) -> Any:
+    def step(state: Any, noise: jax.Array) -> Any:
         """Observations and rewards are kept, or the compiler would drop the work behind them."""
-        state = env.step(state, action)
+        state = env.step(state, random_actions(env, noise, state.last.action_mask))
         return state, (state.last.observation, state.last.reward)
 
-    rollout = jax.jit(lambda state, actions: jax.lax.scan(step, state, actions))
-    actions = jax.device_put(random_actions(env))
+    rollout = jax.jit(lambda state, noises: jax.lax.scan(step, state, noises))
+    noises = jax.device_put(draw_noise(env))
     state = env.reset()
 
     def advance() -> None:
         nonlocal state
-        state, _ = jax.block_until_ready(rollout(state, actions))
+        state, _ = jax.block_until_ready(rollout(state, noises))
 
     return advance
 
 
 def python_stepper(env: Any) -> Callable[[], None]:
     """The call out of compiled code is the learner's cost."""
-    actions = [env.decode(action) for action in random_actions(env)]
+    noises = draw_noise(env)
+    actions = [env.decode(random_actions(env, noise, None)) for noise in noises]
     env.reset()
+
+    def advance_legally() -> None:
+        source = env.source
+        for noise in noises:
+            source.last = source.step_vector(random_actions(env, noise, source.last.action_mask))
 
     def advance() -> None:
         for action in actions:
             env.source.envs.step(action)
 
-    return advance
+    return advance_legally if env.mask_source else advance
 
 
 def measure(settings: Settings, seconds: float, script: PathLike = "ppo") -> float:

@@ -37,6 +37,7 @@ gpu_device_info {
 """
 COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 OPERATION = re.compile(r" (while|call|conditional|fusion|custom-call|copy|sort)\(")
+EXCHANGE = re.compile(r" all-(reduce|gather)(-start)?\(")  # between cards
 CALLED = re.compile(r"(?:body|to_apply|branch_computations)=(\{.*?\}|[%\w.-]+)")
 TURNS = re.compile(r'known_trip_count":\{"n":"(\d+)"')
 
@@ -68,8 +69,8 @@ def count_launches(program: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def described_gpu() -> Iterator[Any]:
-    """Where to place arrays. Meanwhile a file takes the presets and the code paths of a GPU."""
+def described_gpus() -> Iterator[Any]:
+    """Two cards. Meanwhile a file takes the presets and the code paths of a GPU."""
     compiler = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cuda_nvcc")
     is_installed = compiler and importlib.util.find_spec("jax_cuda12_plugin")
     require(is_installed, "XLA's CUDA compiler is missing. docs/gpu.md says how to install it.")
@@ -81,7 +82,7 @@ def described_gpu() -> Iterator[Any]:
     from jax.experimental import topologies
 
     host = jax.devices()[0].client
-    card = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
+    cards = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x2")
     find_backend = ModuleContext.get_backend
 
     def any_backend(context: Any, optional: bool = False) -> Any:
@@ -92,34 +93,45 @@ def described_gpu() -> Iterator[Any]:
         mock.patch.object(jax, "default_backend", lambda: "gpu"),
         mock.patch.object(ModuleContext, "get_backend", any_backend),
     ):
-        yield jax.sharding.SingleDeviceSharding(card.devices[0])
+        yield cards.devices
 
 
-def compile_for(place: Any, jitted: Any, *inputs: Any) -> dict[str, Any]:
+def compile_for(places: Any, jitted: Any, *inputs: Any) -> dict[str, Any]:
+    """`places` has a sharding for each part of the inputs, or one for all."""
     import jax
 
+    def place(sharding: Any, part: Any) -> Any:
+        return jax.tree.map(lambda shape: shape.update(sharding=sharding), part)
+
     shapes = jax.eval_shape(lambda *same: same, *inputs)
-    lowered = jitted.lower(*jax.tree.map(lambda shape: shape.update(sharding=place), shapes))
+    lowered = jitted.lower(*jax.tree.map(place, places, shapes))
     lowered._lowering.compile_args["host_callbacks"] = []  # Only running would need them.
-    return count_launches(lowered.compile().as_text())
+    program = lowered.compile().as_text()
+    return count_launches(program) | {"exchanges": len(EXCHANGE.findall(program))}
 
 
 def main(algorithm: str, *arguments: str) -> int:
-    with described_gpu() as place, as_our_errors(module := load_file(algorithm)):
+    os.environ["JAX_NUM_CPU_DEVICES"] = "2"  # so that --devices 2 passes its check
+    with described_gpus() as cards, as_our_errors(module := load_file(algorithm)):
         import jax
 
         flags = module.resolve_flags(arguments)
+        one_card = jax.sharding.SingleDeviceSharding(cards[0])
         with contextlib.closing(module.Environment(flags, 0)) as env:
-            program = module.Program(flags, env)
+            is_split = flags.devices == len(cards)
+            program = (
+                module.ShardedProgram(flags, env, cards) if is_split else module.Program(flags, env)
+            )
             learner, replay = jax.eval_shape(program.new_learner, 0)
             carry = program.first_carry(learner, 0)
             shares = np.zeros(module.LONGEST_CALL, "float32")
-            advance = jax.jit(program.advance, donate_argnames="replay")
-            iteration = compile_for(place, advance, carry, replay, shares, 1)
+            places = program.places(program.axes_of_call(carry)) if is_split else one_card
+            iteration = compile_for(places, program.jitted(carry), carry, replay, shares, 1)
         with contextlib.closing(module.make_evaluation_env(flags)) as env:
             seeds = np.zeros(1, "int32")
             play = module.compiled_play(env)
-            evaluation = compile_for(place, play, learner.agent, env.reset(), seeds)
+            playing = module.start_playing(env)
+            evaluation = compile_for(one_card, play, learner.agent, playing, seeds)
     counts = {"num_envs": flags.num_envs, "iteration": iteration, "evaluation": evaluation}
     print(json.dumps(counts))
     return 0
