@@ -605,6 +605,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         action_penalty=0.01,
         action_repeat=4,
     ),
+    "robot": dict(
+        total_timesteps=20_000_000,
+        num_envs=256,
+        num_steps=20,
+        num_minibatches=4,
+        update_epochs=4,
+        gamma=0.97,
+        ent_coef=0.005,
+        max_grad_norm=1.0,
+        hidden_sizes=(128, 128),
+        activation="silu",
+        initial_log_std=-1.0,
+        log_every_steps=50_000,
+    ),
     "atari": dict(
         total_timesteps=10_000_000,
         num_envs=8,
@@ -659,6 +673,27 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every_steps=500_000,
     ),
     "dmc jax gpu": dict(total_timesteps=50_000_000, num_envs=2048, log_every_steps=500_000),
+    # Playground's own settings for Go1, for G1, and for PandaPickCube.
+    "robot gpu": dict(
+        total_timesteps=200_000_000,
+        num_envs=8192,
+        num_minibatches=32,
+        learning_rate=3e-4,
+        clip_coef=0.3,
+        ent_coef=0.01,
+        hidden_sizes=(512, 256, 128),
+        log_every_steps=1_000_000,
+    ),
+    "humanoid gpu": dict(clip_coef=0.2, ent_coef=0.005),
+    "arm gpu": dict(
+        total_timesteps=20_000_000,
+        num_envs=2048,
+        num_steps=80,
+        update_epochs=8,
+        learning_rate=1e-3,
+        ent_coef=0.02,
+        hidden_sizes=(256, 256, 256),
+    ),
     "envpool gpu": dict(num_envs=128, num_steps=32),  # Each step is a round trip to the host.
 }
 
@@ -707,7 +742,7 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 2eb75362e92b
+# Checksums: 0ce66045b8ba 20bf0e435d11 b326b7fc1909
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -3463,7 +3498,7 @@ class JaxSource(Source):
 
     @staticmethod
     def family_of(env_id: str) -> list[str]:
-        return [getattr(find_jax_class(env_id), "family", "")]
+        return getattr(find_jax_class(env_id), "family", "").split()
 
     @staticmethod
     def defaults_of(env_id: str) -> Record:

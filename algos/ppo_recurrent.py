@@ -748,7 +748,7 @@ LEGACY: dict[str, Any] = {}
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 2eb75362e92b
+# Checksums: 0ce66045b8ba 20bf0e435d11 b326b7fc1909
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -3504,7 +3504,7 @@ class JaxSource(Source):
 
     @staticmethod
     def family_of(env_id: str) -> list[str]:
-        return [getattr(find_jax_class(env_id), "family", "")]
+        return getattr(find_jax_class(env_id), "family", "").split()
 
     @staticmethod
     def defaults_of(env_id: str) -> Record:

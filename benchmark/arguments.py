@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import math
+import re
 
 from .errors import require
 from .runtime.spelling import parse_seconds, parse_whole
@@ -23,6 +24,14 @@ def duration(text: str) -> float:
     if not 0 < seconds < math.inf:
         raise argparse.ArgumentTypeError(f"expected a time like 90s or 10m, not {text!r}")
     return seconds
+
+
+def gigabytes(text: str) -> float:
+    """A bare number could be Slurm's megabytes, or gigabytes."""
+    size = re.fullmatch(r"(\d+\.?\d*)\s*([mgt])(i?b)?", text.strip().lower())
+    if not size or not float(size[1]):
+        raise argparse.ArgumentTypeError(f"expected a size like 500M or 16G, not {text!r}")
+    return float(size[1]) * 1024.0 ** ("mgt".index(size[2]) - 1)
 
 
 def require_extra(module: str, extra: str) -> None:

@@ -6,7 +6,6 @@ files that changed, so after a lost worker another one continues from the newest
 
 import contextlib
 import dataclasses
-import fcntl
 import logging
 import math
 import os
@@ -21,8 +20,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..errors import UsageError, require
 from ..run_folder import Settings, write_atomically
 from ..script.check_flags import resolve_settings
-from .hardware import Share, usable_cores
-from .process import Job, Process, call_preparation
+from .hardware import Share, claim_cores
+from .process import Job, Process, call_preparation, wait_for_earlier_process
 
 ATTEMPTS = 4
 WANDB_ACCOUNT = ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")  # sent to nodes
@@ -65,19 +64,6 @@ def apply_changes(job: Job, files: Files) -> None:
             (job.folder.parent / name).unlink(missing_ok=True)
         else:
             write_atomically(job.folder.parent / name, content, is_durable=False)
-
-
-def claim_cores(count: int, holder: contextlib.ExitStack) -> list[int]:
-    """Ray counts cores but does not assign them, so the actors on a node lock one file each."""
-    cores: list[int] = []
-    for core in usable_cores():
-        path = Path(tempfile.gettempdir(), f"jitrl-core-{os.getuid()}-{core}.lock")
-        with contextlib.suppress(OSError):
-            fcntl.flock(holder.enter_context(path.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            cores.append(core)
-        if len(cores) == count:
-            return cores
-    return []  # The node was declared with more cores than it has.
 
 
 class Worker:
@@ -191,7 +177,7 @@ class Cluster:
 
     def __init__(self, address: str, jobs: int | None, cores: int, gpus: float) -> None:
         require(address != "local", "--ray-address must name a cluster that is already running.")
-        require(gpus <= 1, "--gpus-per-run is at most 1: a run uses one device.")
+        require(gpus <= 1 or gpus % 1 == 0, "--gpus-per-run is a fraction of one, or whole.")
         try:
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:
@@ -208,7 +194,8 @@ class Cluster:
         """How many runs fit on a node."""
         runs = int(resources.get("CPU", 0) // self.cores_for_each)
         if self.gpus:
-            runs = min(runs, int(resources.get("GPU", 0)) * math.floor(1 / self.gpus + 1e-6))
+            cards = int(resources.get("GPU", 0)) // math.ceil(self.gpus)
+            runs = min(runs, cards * max(math.floor(1 / self.gpus + 1e-6), 1))
         return runs
 
     def resolve_settings(
@@ -223,6 +210,9 @@ class Cluster:
         task = ray.remote(call_preparation)
         places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in self.nodes]
         gather([task.options(scheduling_strategy=each).remote(name, settings) for each in places])
+
+    def take_over(self, job: Job) -> None:
+        wait_for_earlier_process(job)
 
     def start(self, job: Job, slot: int) -> RemoteProcess:
         return RemoteProcess(job, self.cores_for_each, self.gpus)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..arguments import count, duration, require_extra
+from ..arguments import count, duration, gigabytes, require_extra
 from ..errors import require
 from .batches import MOST_SEEDS
 from .grid import Options, run_grid
@@ -20,25 +20,50 @@ def flags_for_every_run(options: argparse.Namespace, other_flags: list[str]) -> 
 
 def add_machine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--jobs", type=count, metavar="N", help="processes at a time: 1, or on Ray as many as fit")
+    add("--jobs", type=count, metavar="N", help="at a time: 1, on Ray all that fit, on Slurm 100")
     add("--seeds-per-process", type=count, default=1, metavar="N", help="as one program, on JAX")
     add("--hang-timeout", type=duration, default="10m", metavar="TIME", help="of silence (10m)")
     add("--ray-address", metavar="ADDRESS", help="run on this existing Ray cluster")
-    add("--cores-per-run", type=count, metavar="N", help="on Ray (2)")
-    add("--gpus-per-run", type=float, metavar="X", help="on Ray: 1, or a fraction (0)")
+    add("--slurm-partition", metavar="NAME", help="run as Slurm jobs, on a shared disk")
+    add("--slurm-time", type=duration, metavar="TIME", help="of a job, which is requeued (1h)")
+    add("--cores-per-run", type=count, metavar="N", help="on Ray or Slurm (2)")
+    add("--gpus-per-run", type=float, metavar="X", help="on Ray, where it may be 0.5, or Slurm (0)")
+    add("--memory-per-run", type=gigabytes, metavar="SIZE", help="on Slurm, such as 16G (4G)")
+
+
+def choose_slurm(options: argparse.Namespace) -> Machines:
+    gpus = options.gpus_per_run or 0
+    require(not options.ray_address, "Give --ray-address or --slurm-partition, and not both.")
+    require(gpus % 1 == 0, "On Slurm, --gpus-per-run is a whole number.")
+    require_extra("submitit", "slurm")
+    from .slurm import Request, Slurm
+
+    request = Request(
+        partition=options.slurm_partition,
+        cores=options.cores_per_run or 2,
+        gpus=int(gpus),
+        gigabytes=options.memory_per_run or 4,
+        seconds=options.slurm_time or 3600,
+    )
+    return Slurm(request, options.jobs)
 
 
 def choose_machines(options: argparse.Namespace) -> Machines:
     together = options.seeds_per_process
-    require(together <= MOST_SEEDS, f"--seeds-per-process is at most {MOST_SEEDS}.")
-    if not options.ray_address:
-        is_for_ray = options.cores_per_run or options.gpus_per_run
-        require(not is_for_ray, "Without --ray-address, --jobs divides the cores and the GPUs.")
-        return LocalMachine(options.jobs or 1)
-
-    require(together == 1, "Ray takes one seed for each process.")
     gpus = options.gpus_per_run or 0
-    require(gpus >= 0, "--gpus-per-run must be from 0 to 1.")
+    require(together <= MOST_SEEDS, f"--seeds-per-process is at most {MOST_SEEDS}.")
+    require(gpus >= 0, "--gpus-per-run must be 0 or more.")
+    if options.slurm_partition:
+        return choose_slurm(options)
+    is_for_slurm = options.slurm_time or options.memory_per_run
+    require(not is_for_slurm, "--slurm-time and --memory-per-run need a --slurm-partition.")
+    if not options.ray_address:
+        require(
+            not (options.cores_per_run or gpus),
+            "Without --ray-address or --slurm-partition, --jobs divides the cores and the GPUs.",
+        )
+        return LocalMachine(options.jobs or 1)
+    require(together == 1, "Ray takes one seed for each process.")
     require_extra("ray", "ray")
     from .cluster import Cluster
 

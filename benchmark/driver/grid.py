@@ -14,7 +14,7 @@ from ..runtime.sharing import shareable
 from .batches import in_batches, require_shareable
 from .experiment import Experiment, Plan
 from .planned_run import PlannedRun, make_runs
-from .process import Machines, wait_for_earlier_process
+from .process import Machines
 from .progress import format_seconds, surviving_the_reader
 from .scheduling import Scheduler
 from .upgrade import flags_to_go_on, under_its_stored_name
@@ -136,7 +136,7 @@ def plan_runs(plan: Plan, settled: list[Settled], options: Options) -> list[Plan
 
 
 def get_ready(run: PlannedRun, plan: Plan, machines: Machines) -> None:
-    wait_for_earlier_process(run.job)
+    machines.take_over(run.job)
     if is_finished(run.job.folder):
         run.status = "finished"
         return

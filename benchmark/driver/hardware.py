@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import math
 import os
 import platform
 import subprocess
+import tempfile
 from pathlib import Path
 
 from ..errors import require
@@ -43,7 +45,7 @@ def describe_processor() -> str:
 @dataclasses.dataclass(frozen=True)
 class Share:
     cores: list[int]
-    gpu: str | None = None
+    gpu: str | None = None  # one or several, as CUDA_VISIBLE_DEVICES names them
     gpu_fraction: float = 1.0
 
     def variables(self) -> dict[str, str]:
@@ -65,11 +67,30 @@ def divide(jobs: int, cores: list[int], gpus: list[str]) -> list[Share]:
     require(jobs <= len(cores), too_many)
     width = len(cores) // jobs
     runs_on_a_gpu = math.ceil(jobs / max(len(gpus), 1))
+    gpus_for_each = max(len(gpus) // jobs, 1)
+
+    def gpus_of(job: int) -> str:
+        first = job * gpus_for_each % len(gpus)
+        return ",".join(gpus[first : first + gpus_for_each])
+
     return [
         Share(
             cores=cores[job * width : (job + 1) * width],
-            gpu=gpus[job % len(gpus)] if gpus else None,
+            gpu=gpus_of(job) if gpus else None,
             gpu_fraction=1 / runs_on_a_gpu,
         )
         for job in range(jobs)
     ]
+
+
+def claim_cores(count: int, holder: contextlib.ExitStack) -> list[int]:
+    """A scheduler may count cores and not assign them, so a node's runs lock a file for each."""
+    cores: list[int] = []
+    for core in usable_cores():
+        path = Path(tempfile.gettempdir(), f"jitrl-core-{os.getuid()}-{core}.lock")
+        with contextlib.suppress(OSError):
+            fcntl.flock(holder.enter_context(path.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            cores.append(core)
+        if len(cores) == count:
+            return cores
+    return []  # The node was declared with more cores than it has.

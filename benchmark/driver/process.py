@@ -74,6 +74,9 @@ class Machines(Protocol):
 
     def prepare(self, name: str, settings: Settings) -> None: ...
 
+    def take_over(self, job: Job) -> None:
+        """Deal with whatever an earlier driver has left at work on it."""
+
     def start(self, job: Job, slot: int) -> Running: ...
 
 
@@ -166,6 +169,9 @@ class LocalMachine:
 
     def prepare(self, name: str, settings: Settings) -> None:
         call_preparation(name, settings)
+
+    def take_over(self, job: Job) -> None:
+        wait_for_earlier_process(job)
 
     def start(self, job: Job, slot: int) -> Process:
         return Process(job, self.shares[slot])

@@ -28,13 +28,18 @@ try:
     with contextlib.redirect_stdout(io.StringIO()):
         import mujoco
         from mujoco import mjx
-        from mujoco_playground import dm_control_suite, registry
+        from mujoco_playground import dm_control_suite, locomotion, registry
+
+        from .robot_meshes import use_installed_meshes
 except ModuleNotFoundError as error:
     raise ImportError(f'{error}: run pip install ".[playground]"') from error
 
 # MuJoCo's state, from which a step derives everything else.
 INTEGRATED = ("time", "qpos", "qvel", "act", "ctrl", "qacc_warmstart", "mocap_pos", "mocap_quat")
 DATA_OPTIONS = ("impl", "naconmax", "naccdmax", "njmax")  # of a config, for MuJoCo's workspace
+# By the start of a task's name
+HUMANOIDS = ("Apollo", "Berkeley", "G1", "H1", "Op3", "T1")
+WITH_PRIVILEGED_STATE = ("Aero", "Apollo", "Berkeley", "G1", "Go1", "Leap", "Spot", "T1")
 
 
 def dotted(table: dict[str, Any], start: str = "") -> dict[str, Any]:
@@ -72,6 +77,7 @@ class Task(Episodes):
             overrides.get("action_repeat") in (None, known["action_repeat"]),
             "give --action-repeat as a flag",
         )
+        use_installed_meshes()
         self.raw = registry.load(self.name, config, overrides)
         self.config = self.raw._config
         self.randomiser = self.find_randomiser(randomise)
@@ -164,12 +170,20 @@ class Task(Episodes):
         return renderer.render()
 
 
+def family_of(name: str) -> str:
+    """The words that presets may name."""
+    if name in dm_control_suite.ALL_ENVS:
+        return "dmc"
+    if name not in locomotion.ALL_ENVS:
+        return "robot arm"
+    return "robot humanoid" if name.startswith(HUMANOIDS) else "robot quadruped"
+
+
 def task_class(name: str) -> type[Task]:
-    family = "dmc" if name in dm_control_suite.ALL_ENVS else "robot"
-    repeat = registry.get_default_config(name).get("action_repeat", 1)
-    return type(
-        name, (Task,), {"name": name, "family": family, "default_flags": {"action_repeat": repeat}}
-    )
+    flags = {"action_repeat": registry.get_default_config(name).get("action_repeat", 1)}
+    if name.startswith(WITH_PRIVILEGED_STATE):  # No real robot has that, so only the critic may.
+        flags["actor_keys"] = ("state",)
+    return type(name, (Task,), {"name": name, "family": family_of(name), "default_flags": flags})
 
 
 TASKS = {name: task_class(name) for name in registry.ALL_ENVS}

@@ -1,4 +1,4 @@
-"""Train a model of Stable-Baselines3 or SBX under a budget."""
+"""Train a model of Stable-Baselines3, sb3-contrib or SBX under a budget."""
 
 import pkgutil
 import time
@@ -6,21 +6,42 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from .envpool_adapter import EnvpoolVecEnv
+from .gymnasium_adapter import GymnasiumVecEnv
 from .record import PeerRecord, moving_clip
-from .settings import BaselinesFlags
+from .settings import BaselinesFlags, PPOFlags
 
 RECENT_EPISODES = 100
 TRAINING_SEEDS = 1
 EVALUATION_SEEDS = 0
 
 
-def make_env(flags: BaselinesFlags, size: int, purpose: int) -> EnvpoolVecEnv:
+def make_env(flags: BaselinesFlags, size: int, purpose: int) -> EnvpoolVecEnv | GymnasiumVecEnv:
     seed = int(np.random.SeedSequence([flags.seed, purpose]).generate_state(1)[0]) // 4
-    return EnvpoolVecEnv(flags.env_id, size, seed, flags.reward_clip, **flags.env_kwargs)
+    kind = EnvpoolVecEnv if flags.env_backend == "envpool" else GymnasiumVecEnv
+    return kind(flags.env_id, size, seed, flags.reward_clip, **flags.env_kwargs)
+
+
+def make_normaliser(flags: BaselinesFlags, env: Any) -> VecNormalize | None:
+    """Of vectors, and of rewards. Images and categories are left to the policy."""
+    if not (flags.normalise_observations or flags.normalise_returns):
+        return None
+    space = env.observation_space
+    keys = None
+    if isinstance(space, spaces.Dict):
+        keys = [key for key, part in space.items() if part.dtype.kind == "f"]
+    return VecNormalize(
+        env,
+        norm_obs=flags.normalise_observations and isinstance(space, spaces.Box | spaces.Dict),
+        norm_obs_keys=keys,
+        norm_reward=flags.normalise_returns,
+        gamma=flags.gamma,
+    )
 
 
 class Training(BaseCallback):
@@ -33,17 +54,17 @@ class Training(BaseCallback):
         self.logged_at = time.monotonic()
 
         self.env = make_env(flags, flags.num_envs, TRAINING_SEEDS)
-        self.normaliser = None
-        if flags.normalise_observations or flags.normalise_returns:
-            self.normaliser = VecNormalize(
-                self.env,
-                norm_obs=flags.normalise_observations,
-                norm_reward=flags.normalise_returns,
-                gamma=flags.gamma,
-            )
+        self.normaliser = make_normaliser(flags, self.env)
+        self.takes_masks = "Maskable" in model
+        policy = "MultiInput" if isinstance(self.env.observation_space, spaces.Dict) else "Mlp"
+        policy += "LstmPolicy" if "Recurrent" in model else "Policy"
         rate = self.annealed_rate if flags.anneal_lr else flags.learning_rate
+        arguments = flags.model_arguments()
+        if isinstance(flags, PPOFlags) and flags.activation == "relu":
+            relu = "flax.linen:relu" if model.startswith("sbx") else "torch.nn:ReLU"
+            arguments["policy_kwargs"]["activation_fn"] = pkgutil.resolve_name(relu)
         self.model = pkgutil.resolve_name(model)(
-            "MlpPolicy", self.normaliser or self.env, learning_rate=rate, **flags.model_arguments()
+            policy, self.normaliser or self.env, learning_rate=rate, **arguments
         )
 
     def annealed_rate(self, _progress: float) -> float:
@@ -95,11 +116,16 @@ class Training(BaseCallback):
         quota = np.bincount(np.arange(flags.eval_episodes) % env.num_envs)
         returns = []
         observation: Any = env.reset()
+        memory = None
+        has_ended = np.ones(env.num_envs, bool)
         while quota.any() and not self.record.signals:
             if self.normaliser:
                 observation = self.normaliser.normalize_obs(observation)
-            action, _ = self.model.predict(observation, deterministic=True)
-            observation, *_ = env.step(action)
+            masks = {"action_masks": get_action_masks(env)} if self.takes_masks else {}
+            action, memory = self.model.predict(
+                observation, memory, has_ended, deterministic=True, **masks
+            )
+            observation, _, has_ended, _ = env.step(action)
             while env.episode_returns:
                 index, total = env.episode_returns.pop()
                 if quota[index]:

@@ -15,6 +15,8 @@ from mujoco_playground import dm_control_suite, locomotion, registry, wrapper
 from mujoco_playground.config import dm_control_suite_params, locomotion_params, manipulation_params
 
 from ..envs.playground import dotted
+from ..envs.robot_meshes import use_installed_meshes
+from ..errors import require
 from ..run_folder import Record
 from .record import PeerRecord
 from .settings import BraxFlags
@@ -98,8 +100,15 @@ def train(flags: BraxFlags, _: str, record: PeerRecord) -> int:
     if not hasattr(jax, "device_put_replicated"):
         jax.device_put_replicated = replicate  # type: ignore[assignment]
     task = flags.env_id.removeprefix("playground/")
-    env = registry.load(task, config_overrides={"impl": "jax"} | dotted(flags.env_kwargs))
+    overrides = {"impl": "jax"} | dotted(flags.env_kwargs)
+    is_randomised = overrides.pop("randomise", False)
+    use_installed_meshes()
+    env = registry.load(task, config_overrides=overrides)
     settings = settings_for(flags, task, env)
+    if is_randomised:  # Its wrapper keeps the drawn models in the task, so each side needs its own.
+        settings["randomization_fn"] = registry.get_domain_randomizer(task)
+        settings["eval_env"] = registry.load(task, config_overrides=overrides)
+        require(settings["randomization_fn"], f"{task} has no randomiser of its own.")
     observer = Observer(record, settings["action_repeat"])
     with contextlib.suppress(BudgetSpent):
         brax_ppo.train(

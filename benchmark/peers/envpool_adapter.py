@@ -10,9 +10,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from ..driver.hardware import usable_cores
 
 
-def as_vectors(observations: Any) -> np.ndarray:
-    parts = observations.values() if isinstance(observations, dict) else [observations]
-    return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype="float32")
+def as_vectors(space: Any, observations: Any) -> np.ndarray:
+    """With a category as a one-hot, as our own networks get it."""
+    if isinstance(space, spaces.Dict):
+        return np.hstack([as_vectors(space[key], observations[key]) for key in space])
+    values = observations.reshape(len(observations), -1)
+    if isinstance(space, spaces.Discrete):
+        values = values == space.start + np.arange(space.n)
+    return values.astype("float32")
 
 
 class EnvpoolVecEnv(VecEnv):
@@ -26,19 +31,26 @@ class EnvpoolVecEnv(VecEnv):
         self.limit = reward_clip or np.inf
         self.totals = np.zeros(num_envs)
         self.episode_returns: list[tuple[int, float]] = []  # with the environment of each
+        mask = getattr(self.pool.observation_space, "spaces", {}).get("action_mask")
+        self.masks = None if mask is None else np.ones((num_envs, *mask.shape), bool)
         width = spaces.flatdim(self.pool.observation_space)
         super().__init__(num_envs, spaces.Box(-np.inf, np.inf, (width,)), self.pool.action_space)
 
     def reset(self) -> np.ndarray:
         self.totals[:] = 0
-        return as_vectors(self.pool.reset()[0])
+        return self.observe(self.pool.reset()[0], slice(None))
+
+    def observe(self, observations: Any, which: Any) -> np.ndarray:
+        if self.masks is not None:
+            self.masks[which] = observations["action_mask"]
+        return as_vectors(self.pool.observation_space, observations)
 
     def step_async(self, actions: np.ndarray) -> None:
         self.actions = actions
 
     def step_wait(self) -> Any:
         observations, rewards, terminated, truncated, _ = self.pool.step(self.actions)
-        observations = as_vectors(observations)
+        observations = self.observe(observations, slice(None))
         done = terminated | truncated
         self.totals += rewards
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
@@ -48,7 +60,7 @@ class EnvpoolVecEnv(VecEnv):
             infos[index]["TimeLimit.truncated"] = bool(truncated[index] and not terminated[index])
             self.episode_returns.append((int(index), float(self.totals[index])))
         if ended.size:
-            observations[ended] = as_vectors(self.pool.reset(ended)[0])
+            observations[ended] = self.observe(self.pool.reset(ended)[0], ended)
             self.totals[ended] = 0
         return observations, np.clip(rewards, -self.limit, self.limit), done, infos
 
@@ -62,7 +74,9 @@ class EnvpoolVecEnv(VecEnv):
         raise NotImplementedError("envpool has no Python object for each environment.")
 
     def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **_: Any) -> Any:
-        raise NotImplementedError("envpool has no Python object for each environment.")
+        if method_name != "action_masks" or self.masks is None:
+            raise NotImplementedError(f"This task of envpool's has no {method_name}.")
+        return self.masks.copy()
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         return [False] * self.num_envs

@@ -31,6 +31,7 @@ class Library(NamedTuple):
 
 LIBRARIES = {
     "stable_baselines3": Library("stable-baselines3", "peers", "baselines_training"),
+    "sb3_contrib": Library("sb3-contrib", "peers", "baselines_training"),
     "sbx": Library("sbx-rl", "peers", "baselines_training"),
     "rejax": Library("rejax", "rejax", "rejax_training"),
     "brax": Library("brax", "playground", "brax_training"),

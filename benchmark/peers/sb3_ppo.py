@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO on envpool, behind our flags and run folder."""
+"""Stable-Baselines3's PPO, behind our flags and run folder."""
 
 import sys
 

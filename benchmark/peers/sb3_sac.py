@@ -1,4 +1,4 @@
-"""Stable-Baselines3's SAC on envpool, behind our flags and run folder."""
+"""Stable-Baselines3's SAC, behind our flags and run folder."""
 
 import sys
 

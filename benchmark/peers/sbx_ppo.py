@@ -1,4 +1,4 @@
-"""SBX's PPO on envpool, behind our flags and run folder."""
+"""SBX's PPO, behind our flags and run folder."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""SBX's SAC on envpool, behind our flags and run folder."""
+"""SBX's SAC, behind our flags and run folder."""
 
 import sys
 

@@ -41,7 +41,7 @@ class Shared:
 
 @dataclasses.dataclass(frozen=True)
 class BaselinesFlags(Shared):
-    env_backend: Literal["envpool"] = "envpool"
+    env_backend: Literal["envpool", "gymnasium"] = "envpool"
     torch_threads: Count = 1  # as Stable-Baselines3's maintainers suggest for small networks
     num_envs: Count = 1
     learning_rate: float = 3e-4
@@ -68,12 +68,15 @@ class PPOFlags(BaselinesFlags):
     vf_coef: float = 0.5
     max_grad_norm: float = 0.5
     hidden_sizes: tuple[Count, ...] = (64, 64)
+    activation: Literal["tanh", "relu"] = "tanh"
     initial_log_std: float = 0.0
+
+    def network(self) -> Record:
+        return {"net_arch": list(self.hidden_sizes), "log_std_init": self.initial_log_std}
 
     def model_arguments(self) -> Record:
         batch_size, left_over = divmod(self.num_envs * self.num_steps, self.num_minibatches)
         require(not left_over, "--num-minibatches must divide --num-envs times --num-steps.")
-        network = {"net_arch": list(self.hidden_sizes), "log_std_init": self.initial_log_std}
         return super().model_arguments() | {
             "n_steps": self.num_steps,
             "batch_size": batch_size,
@@ -83,8 +86,35 @@ class PPOFlags(BaselinesFlags):
             "ent_coef": self.ent_coef,
             "vf_coef": self.vf_coef,
             "max_grad_norm": self.max_grad_norm,
-            "policy_kwargs": network,
+            "policy_kwargs": self.network(),
         }
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskableFlags(PPOFlags):
+    def network(self) -> Record:
+        return {"net_arch": list(self.hidden_sizes)}
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentFlags(PPOFlags):
+    num_steps: Count = 128
+    num_minibatches: Count = 1
+    memory_size: Count = 256
+    shared_memory: bool = False  # the critic reads the actor's LSTM, and has none of its own
+    orthogonal_init: bool = True
+    use_sde: bool = False  # state-dependent exploration, drawn anew every 8 steps
+
+    def network(self) -> Record:
+        return super().network() | {
+            "lstm_hidden_size": self.memory_size,
+            "shared_lstm": self.shared_memory,
+            "enable_critic_lstm": not self.shared_memory,
+            "ortho_init": self.orthogonal_init,
+        }
+
+    def model_arguments(self) -> Record:
+        return super().model_arguments() | {"use_sde": self.use_sde, "sde_sample_freq": 8}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,16 @@ from ..errors import RunError, UsageError, require
 PathLike = str | os.PathLike[str]
 
 PACKAGE = Path(__file__).parent.parent
-PEERS = ("sb3_ppo", "sb3_sac", "sbx_ppo", "sbx_sac", "rejax_ppo", "brax_ppo")
+PEERS = (
+    "sb3_ppo",
+    "sb3_sac",
+    "sb3_maskable_ppo",
+    "sb3_recurrent_ppo",
+    "sbx_ppo",
+    "sbx_sac",
+    "rejax_ppo",
+    "brax_ppo",
+)
 RUNTIME_VERSION = 2  # the one that our tools work with, as a file states it
 KEPT = ".scripts"  # in a grid, the folder of the copies that its runs are started from
 ORIGIN = "origin.txt"  # beside such a copy, the path of the file that was copied

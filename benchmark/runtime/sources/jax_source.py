@@ -144,7 +144,7 @@ class JaxSource(Source):
 
     @staticmethod
     def family_of(env_id: str) -> list[str]:
-        return [getattr(find_jax_class(env_id), "family", "")]
+        return getattr(find_jax_class(env_id), "family", "").split()
 
     @staticmethod
     def defaults_of(env_id: str) -> Record:
