@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # Only the processes of test_gpu.py use a GPU.
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 # Set before JAX starts. Tests spend their time compiling, and unoptimised code compiles sooner.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jax").startswith("0.10."):  # Later ones have only the slower kind.

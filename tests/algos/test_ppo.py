@@ -30,7 +30,8 @@ def test_loss_equals_numpy_on_the_valid_steps_alone():
     value, target, advantage, shift = random.normal(size=(4, 50))
     log_probability = scipy.stats.norm.logpdf(action, mean, np.exp(log_std)).sum(axis=1)
     advantage[~valid] = target[~valid] = 1e6
-    batch = ppo.Batch(None, action, log_probability - 0.3 * shift, advantage, target, valid)
+    advantages = ppo.standardise_advantages(ppo.Environment, advantage, valid)
+    batch = ppo.Batch(None, None, action, log_probability - 0.3 * shift, advantages, target, valid)
     settings = ppo.Settings(ent_coef=0.03, vf_coef=0.7, action_penalty=0.1)
 
     loss, parts = ppo.ppo_loss(settings, ppo.Gaussian(mean, log_std), value, batch)

@@ -1,3 +1,4 @@
+import operator
 import shutil
 
 import jax
@@ -59,7 +60,8 @@ def test_noise_is_standard_normal_and_one_draw_in_k_lasts_k_steps_or_more():
 
 @pytest.mark.parametrize(("returns", "divisor"), [([-3, 1], 2), ([-40, -42], 8.4)])
 def test_rewards_are_divided_by_the_returns_deviation_or_a_fifth_of_the_largest(returns, divisor):
-    scale = sac.RewardScale(sac.Moments.empty(()), 0).update(np.float32(returns), np.ones(2, bool))
+    scale = sac.RewardScale(sac.Moments.empty(()), 0)
+    scale = scale.update(sac.Environment, np.float32(returns), np.ones(2, bool))
     assert scale.apply(1.0) == pytest.approx(1 / divisor)
 
 
@@ -99,10 +101,11 @@ def test_windows_stop_at_episode_ends_and_cross_the_wrap_around(length):
     empty = jax.tree.map(lambda part: jax.numpy.zeros((capacity, 1), part.dtype), rows)
     replay = sac.Replay(empty, 0, 0)
     for start in range(0, length, 4):
-        replay = replay.add(sac.Row(*(part[start : start + 4] for part in rows)))
+        replay = replay.add(jax.tree.map(operator.itemgetter(slice(start, start + 4)), rows))
 
     settings = sac.Settings(num_envs=1, n_step=n_step, gamma=0.5)
-    batch = jax.device_get(replay.sample(settings, 300, jax.random.PRNGKey(0)))
+    windows = replay.draw(settings, 1, 300, jax.random.PRNGKey(0))
+    batch = jax.device_get(replay.transitions(windows, 0.5, 1))
 
     assert set(batch.observation) == set(range(max(length - capacity, 0), length - n_step))
     for window in map(sac.Batch._make, zip(*batch, strict=True)):
@@ -179,7 +182,8 @@ def test_the_warm_up_is_random_for_a_new_agent_and_not_for_a_loaded_one():
     [
         (kwargs(actions="unbounded"), "bounded Box"),
         (kwargs(actions="discrete"), "bounded Box"),
-        (kwargs(observations="image"), "image"),
+        (f"{kwargs(observations='image')} --buffer-size 1e9", "4,810.0 GB"),
+        ("--her-goals 4", "achieved_goal"),
         ("--buffer-size 1e12", "14,000.0 GB"),
         ("--buffer-size 100", "at least 5008"),
     ],

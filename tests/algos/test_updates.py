@@ -13,6 +13,7 @@ from jitrl.algos import dppo, ppo, sac
 
 KEY = jax.random.PRNGKey(0)
 SPACES = ppo.SpaceMap(spaces.Box(-9, 9, (2,)), spaces.Box(-1, 1, (1,)))
+SPACES.mean_over_devices = ppo.mean_over_devices
 COUNTER = dict(env_id="tiny_envs:JaxCounter", env_backend="jax", num_envs=2, num_steps=8)
 
 
@@ -46,12 +47,16 @@ def rollout():
     return observations, random.standard_normal((40, 3, 1), "f"), steps
 
 
+def before(steps, observations):
+    return jax.tree.map(lambda array: array[0], steps)._replace(observation=observations[0])
+
+
 def test_a_ppo_batch_pairs_each_action_with_the_state_that_it_was_taken_in():
     settings = ppo.Settings(hidden_sizes=(4,), gamma=0.9, gae_lambda=0)
     agent, (observations, actions, steps) = ppo.init_agent(settings, SPACES, KEY), rollout()
     agent = agent._replace(weights=shaken(agent.weights, 1))
 
-    batch = ppo.make_batch(settings, SPACES, agent, observations[0], actions, steps)
+    batch = ppo.make_batch(settings, SPACES, agent, before(steps, observations), actions, steps)
 
     weights = agent.weights["params"]
     values = perceptron(weights["critic"], observations)[..., 0]
@@ -71,7 +76,8 @@ def test_a_dppo_batch_takes_its_targets_and_its_advantages_at_their_own_lambdas(
     agent, (observations, actions, steps) = dppo.init_agent(settings, SPACES, KEY), rollout()
     agent, levels = agent._replace(weights=shaken(agent.weights, 1)), np.zeros((40, 3), "f")
 
-    batch = dppo.make_batch(settings, SPACES, agent, observations[0], levels, actions, steps, KEY)
+    previous = before(steps, observations)
+    batch = dppo.make_batch(settings, SPACES, agent, previous, levels, actions, steps, KEY)
 
     quantiles = perceptron(agent.weights["params"]["critic"], observations)
     targets = steps.reward[..., None] + 0.9 * quantiles[1:] * ~steps.terminated[..., None]
@@ -93,7 +99,7 @@ def test_an_episode_keeps_its_risk_level_and_the_next_draws_another():
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_an_iteration_brings_the_statistics_up_to_date_and_spends_its_key(name):
-    learner, state, iterate = start(name)
+    learner, state, iterate = start(name, **{} if name == "sac" else dict(num_minibatches=2))
     first, state, _, _ = iterate(learner, state, 0.0)
     second = iterate(first, state, 0.0)[0]
     moments = second.agent.observation_moments
@@ -130,7 +136,7 @@ class TestSac:
         agent = agent._replace(**{n: shaken(getattr(agent, n), i) for i, n in enumerate(names)})
         self.agent, self.learner = agent, sac.init_learner(self.settings, SPACES, agent, KEY)
         random = np.random.default_rng(5)
-        observation, following = random.standard_normal((2, 9, 2), "f")
+        observation, following = map(SPACES.split, random.standard_normal((2, 9, 2), "f"))
         action, self.noise = random.uniform(-1, 1, (2, 9, 1)).astype("f")
         reward, discount = random.random((2, 9), "f")
         self.batch = sac.Batch(observation, action, reward, discount, following, np.ones(9, bool))

@@ -1,4 +1,4 @@
-"""MuJoCo Playground against its raw tasks. No robot is loaded: those download their models."""
+"""MuJoCo Playground against its raw tasks."""
 
 import csv
 import json
@@ -83,6 +83,35 @@ def test_seeds_together_are_logged_evaluated_loaded_and_filmed():
     assert [row["condition"] for row in summary()] == ["", "episode_length=4"]
     assert list(folder.glob("evaluations/*.mp4"))
     assert jitrl.load_policy(folder)(np.zeros(5)).shape == (1,)
+
+
+@pytest.fixture
+def no_download(monkeypatch):
+    def refuse(*arguments):
+        raise AssertionError("Playground would download")
+
+    monkeypatch.setattr("mujoco_playground._src.mjx_env._clone_with_progress", refuse)
+
+
+@pytest.mark.parametrize("name", ["BerkeleyHumanoidJoystickFlatTerrain", "PandaPickCube"])
+def test_a_humanoid_and_an_arm_load_with_no_download_and_step_as_the_raw_task(name, no_download):
+    task = playground.TASKS[name]()
+    action = np.full(task.action_space.shape, 0.3, "float32")
+    _, state = jax.jit(task.begin)(KEYS[0])
+    observation, _, reward, *_ = jax.jit(task.advance)(KEYS[1], state, action)
+    expected = jax.jit(lambda key: task.raw.step(task.raw.reset(key), action))(KEYS[0])
+    for ours, raw in zip(*map(jax.tree.leaves, (observation, expected.obs)), strict=True):
+        np.testing.assert_allclose(ours, raw, rtol=2e-3, atol=2e-3)
+    assert reward == pytest.approx(expected.reward, rel=1e-3, abs=1e-4)
+    assert ("actor_keys" in task.default_flags) == isinstance(observation, dict)
+
+
+def test_go1_trains_with_a_privileged_critic_and_randomisation(no_download, capsys):
+    task = f"--env-id playground/Go1JoystickFlatTerrain {kwargs(randomise=True, episode_length=4)}"
+    folder = train("ppo", f"{task} --total-timesteps 16 --eval-episodes 0")
+    assert "a vector of 171 (48 for the actor)" in capsys.readouterr().out
+    assert metrics(folder)[-1]["train/episode_length"] == 4
+    assert jitrl.load_policy(folder)({"state": np.zeros(48)}).shape == (12,)
 
 
 def test_sac_trains():

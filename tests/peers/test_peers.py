@@ -46,3 +46,19 @@ def test_a_peer_trains_under_the_driver(library, algorithm, flags):
 def test_every_script_accepts_the_peers_suite(capsys):
     assert jitrl("run --suite peers --dry-run") == 0
     assert "sbx_sac.py" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "least"),
+    [
+        ("sb3_maskable_ppo", "Knapsack-v1", 6),  # An illegal item would end the episode at once.
+        ("sb3_maskable_ppo", "Taxi-v4 --env-backend gymnasium", -200),  # or it would cost 10
+        ("sb3_recurrent_ppo", "jitrl.envs.memory:CartPoleNoVel-v1 --env-backend gymnasium", 8),
+        ("sb3_ppo", "jitrl.envs.reach:Reach-v0 --env-backend gymnasium", -120),
+    ],
+)
+def test_masks_memory_and_cameras_reach_a_peer(name, task, least):
+    small = "--num-envs 2 --num-steps 16 --num-minibatches 1 --normalise-observations"
+    assert jitrl(f"run --algorithms {name} --env-ids {task} {small} --total-timesteps 64") == 0
+    (result,) = Path("runs/grid").rglob("result.json")
+    assert min(read(result)["eval_returns"]) >= least

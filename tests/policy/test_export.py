@@ -1,6 +1,7 @@
 """ONNX files, played by onnxruntime. They need the export extra."""
 
 import json
+import pkgutil
 import re
 import resource
 import subprocess
@@ -13,7 +14,7 @@ import jitrl
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, kwargs, read, train
+from helpers import ROOT, first_evaluation_return, kwargs, read, train
 from jitrl.algos import ppo
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -131,3 +132,32 @@ def test_a_full_disk_or_a_signal_leaves_no_file_and_no_worker():
         command.terminate()
         assert command.wait() == 143 and helpers.is_gone(worker)
     assert not list(Path().glob("policy*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("ppo_recurrent", f"--env-id rich_envs:Gate {kwargs(parts=[3, 5])}"),
+        ("dppo", f"--env-id rich_envs:Gate {kwargs(where='observation')} --actor-keys noise"),
+        ("ppo", "--env-id rich_envs:Studio --actor-keys camera joints --frame-stack 2"),
+        ("sac", "--env-id rich_envs:Studio --frame-stack 2"),
+    ],
+)
+def test_masks_cameras_frames_and_memory_play_the_run_s_own_episode(name, flags):
+    folder = train(name, f"{flags} --total-timesteps 64 --eval-episodes 1")
+    assert exporting.export(folder, "policy.onnx", {}) == 0
+    session = onnxruntime.InferenceSession("policy.onnx")
+    shapes = {each.name: each.shape[1:] for each in session.get_inputs()}
+    settings = read(folder / "config.json")["settings"]
+    env = pkgutil.resolve_name(settings["env_id"])(**settings["env_kwargs"])
+    given = {"h_in": np.zeros(shapes.get("h_in", 0), "float32")}
+
+    def act(observation):
+        given["action_mask"] = getattr(env, "mask", np.zeros(0)) > 0
+        given.update(observation if isinstance(observation, dict) else {"obs": observation})
+        action, *memory = session.run(None, {name: given[name][None] for name in shapes})
+        given["h_in"] = memory and memory[0][0]
+        return action[0]
+
+    score = read(folder / "result.json")["eval_return_mean"]
+    assert first_evaluation_return(env, act) == pytest.approx(score, abs=1e-5)

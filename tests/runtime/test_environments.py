@@ -106,7 +106,7 @@ def test_neighbouring_seeds_and_evaluation_share_no_stream():
     envs = [make("CartPole-v1", "envpool", ppo.derive_seed(seed, 2), 8) for seed in (1, 2)]
     evaluation = ppo.Flags(env_id="CartPole-v1", env_backend="envpool", eval_num_envs=8)
     envs.append(ppo.make_evaluation_env(evaluation))
-    assert len(np.unique([env.first_observations() for env in envs])) == 3 * 8 * 4
+    assert len(np.unique([env.first_step().observation for env in envs])) == 3 * 8 * 4
 
 
 def test_evaluation_gives_each_environment_a_fixed_quota():

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 import psutil
 from jitrl import cli
-from jitrl.algos import dppo, ppo, sac
+from jitrl.algos import dppo, ppo, ppo_recurrent, sac
 from jitrl.script.module import import_script
 
 ROOT = Path(__file__).parents[2]
-ALGORITHMS = {"ppo": ppo, "dppo": dppo, "sac": sac}
+ALGORITHMS = {"ppo": ppo, "dppo": dppo, "sac": sac, "ppo_recurrent": ppo_recurrent}
 SCRIPTED = Path(__file__).with_name("scripted_run.py")
 
 # Iterations of 16 steps, with networks that compile quickly.
@@ -23,6 +23,7 @@ TINY = "--num-envs 2 --num-steps 8 --hidden-sizes 8 --eval-episodes 2 --log-ever
 SMALL = {
     "ppo": f"{TINY} --num-minibatches 2 --update-epochs 1",
     "dppo": f"{TINY} --num-minibatches 2 --update-epochs 1 --num-quantiles 4",
+    "ppo_recurrent": f"{TINY} --num-minibatches 1 --update-epochs 1 --memory-size 4",
     "sac": f"{TINY} --learning-starts 32 --batch-size 8 --buffer-size 512 --policy-frequency 1 "
     "--updates-per-step 0.125",
 }

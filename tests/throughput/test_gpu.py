@@ -50,6 +50,13 @@ def test_the_iteration_and_the_evaluation_compile_for_an_h100(name, task):
         assert 50 < found["evaluation"]["launches"] < 343 / 2  # for a step of the walker
 
 
+@pytest.mark.skipif(not HAS_COMPILER, reason="XLA's CUDA compiler is not installed")
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_one_run_compiles_for_two_h100s(name):
+    found = python(f"-m jitrl.gpu.compiling {name} --env-backend jax --devices 2")
+    assert json.loads(found.splitlines()[-1])["iteration"]["exchanges"] >= 2
+
+
 @pytest.mark.skipif(
     not (HAS_COMPILER and importlib.util.find_spec("mujoco_playground")), reason="needs both extras"
 )

@@ -1,0 +1,152 @@
+"""Small environments with masks, cameras and goals. Each raises at an action that it forbids."""
+
+from typing import NamedTuple
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+from jitrl.envs.episodes import Episodes
+
+CAMERA = spaces.Box(0, 255, (36, 36, 1), np.uint8)
+UNIT = spaces.Box(-1, 1, (1,))
+
+
+class Gate(gymnasium.Env):
+    """Two choices of each part of the action are legal, and others at the next step.
+
+    `where` is "observation", "method", or a key of the info.
+    """
+
+    def __init__(self, where="action_mask", parts=(5,), fault=None):
+        self.where, self.parts, self.fault = where, parts, fault
+        self.action_space = spaces.MultiDiscrete(parts) if parts[1:] else spaces.Discrete(*parts)
+        self.observation_space = UNIT
+        if where == "observation":
+            mask = spaces.MultiBinary(sum(parts))
+            self.observation_space = spaces.Dict(action_mask=mask, noise=UNIT)
+        if where == "method":
+            self.action_masks = lambda: self.mask
+
+    def show(self):
+        self.legal = [self.np_random.permutation(size) < 2 for size in self.parts]
+        self.mask = np.concatenate(self.legal).astype("int8")
+        if self.time == 5 or (self.fault == "empty" and self.time == 2):
+            self.mask[:] = 0
+        if self.fault == "shape":
+            self.mask = self.mask[1:]
+        noise = self.np_random.uniform(-1, 1, 1).astype("float32")
+        if self.where == "observation":
+            return {"action_mask": self.mask, "noise": noise}, {}
+        return noise, {} if self.where == "method" else {self.where: self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.show()
+
+    def step(self, action):
+        for legal, choice in zip(self.legal, np.ravel(action), strict=True):
+            assert legal[choice], "an illegal action"
+        self.time += 1
+        observation, info = self.show()
+        return observation, float(np.sum(action)), self.time == 5, False, info
+
+
+class Board(NamedTuple):
+    legal_action_mask: jax.Array
+
+
+class JaxGate(Episodes):
+    """A legal action pays 1. The mask is in the state, as pgx has it."""
+
+    observation_space, action_space, max_episode_steps = UNIT, spaces.Discrete(5), 4
+
+    def begin(self, key):
+        return jnp.zeros(1), Board(jnp.arange(5) == jax.random.randint(key, (), 0, 5))
+
+    def advance(self, key, state, action):
+        return *self.begin(key), state.legal_action_mask[action].astype(float), False
+
+
+class Studio(gymnasium.Env):
+    """A camera, joints and a secret, which are all noise. It pays the action."""
+
+    observation_space = spaces.Dict(camera=CAMERA, joints=spaces.Box(-1, 1, (2,)), secret=UNIT)
+    action_space = UNIT
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space = spaces.Dict(dict(Studio.observation_space.items()))
+            self.random = np.random.default_rng(seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def observe(self):
+        joints, secret = np.split(self.random.uniform(-1, 1, 3).astype("float32"), [2])
+        camera = self.random.integers(256, size=CAMERA.shape, dtype="uint8")
+        return {"camera": camera, "joints": joints, "secret": secret}
+
+    def step(self, action):
+        self.time += 1
+        return self.observe(), float(action[0]), False, self.time == 4, {}
+
+
+class Line(gymnasium.Env):
+    """Walk along a line to a goal. With `ends`, to reach it ends the episode."""
+
+    observation_space = spaces.Dict(achieved_goal=UNIT, desired_goal=UNIT, observation=UNIT)
+    action_space = UNIT
+
+    def __init__(self, ends=False, tip=0.0):
+        self.ends, self.tip = ends, tip
+
+    def compute_reward(self, achieved, goal, info):
+        return -1.0 * (abs(achieved - goal)[..., 0] > 0.2)
+
+    def observe(self):
+        place, goal = np.float32([[self.place], [self.goal]])
+        return {"achieved_goal": place, "desired_goal": goal, "observation": place}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal, self.time = 0.0, self.np_random.uniform(-0.6, 0.6), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place = np.clip(self.place + 0.3 * action[0], -1, 1)
+        self.time += 1
+        seen = self.observe()
+        reward = float(self.compute_reward(seen["achieved_goal"], seen["desired_goal"], {}))
+        return seen, reward + self.tip, self.ends and reward == 0, self.time == 6, {}
+
+
+class JaxCue(Episodes):
+    """A cue is shown once. To name it five steps later pays 1."""
+
+    observation_space, action_space = UNIT, spaces.Discrete(2)
+
+    def begin(self, key):
+        cue = jax.random.bernoulli(key)
+        return jnp.where(cue, 1.0, -1.0)[None], (cue, 0)
+
+    def advance(self, key, state, action):
+        cue, time = state
+        is_asked = time == 5
+        return jnp.zeros(1), (cue, time + 1), 1.0 * (is_asked & (action == cue)), is_asked
+
+
+class JaxNoise(Episodes):
+    """Random observations. An episode terminates at random, or meets its time limit."""
+
+    observation_space = spaces.Dict(seen=UNIT, secret=UNIT)
+    action_space, max_episode_steps = UNIT, 5
+
+    def begin(self, key):
+        seen, secret = jax.random.uniform(key, (2, 1), minval=-1)
+        return {"seen": seen, "secret": secret}, seen
+
+    def advance(self, key, state, action):
+        observation, seen = self.begin(key)
+        return observation, seen, (state * action)[0], seen[0] > 0.8
