@@ -297,17 +297,25 @@ class Perceptron(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """The network of Mnih et al., 2015. (batch, height, width, channels) uint8 -> (batch, 512)."""
+    """(batch, height, width, channels) uint8 -> (batch, features).
+
+    An image that is all there is gets the network of Mnih et al., 2015. One among other senses gets
+    a smaller one, with few enough features not to drown them.
+    """
+
+    is_alone: bool
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         features = images / 255.0
         method = convolve if jax.default_backend() == "cpu" else None
         layer = partial(nn.Conv, kernel_init=scaled(2**0.5), conv_general_dilated=method)
-        for channels, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if self.is_alone else [(16, 4, 4), (32, 3, 2)]
+        for channels, size, stride in shapes:
             features = nn.relu(layer(channels, (size, size), stride, "VALID")(features))
         features = features.reshape(len(images), -1)
-        return nn.relu(nn.Dense(512, kernel_init=scaled(2**0.5))(features))
+        features = nn.Dense(512 if self.is_alone else 32, kernel_init=scaled(2**0.5))(features)
+        return nn.relu(features) if self.is_alone else nn.LayerNorm()(features)
 
 
 class ActorCritic(nn.Module):
@@ -320,7 +328,7 @@ class ActorCritic(nn.Module):
     def __call__(
         self, senses: Senses, level: Array, mask: Array | None
     ) -> tuple[Gaussian | Categorical, Array]:
-        encoded = [ImageEncoder()(image) for image in senses.images]
+        encoded = [ImageEncoder(self.env.has_images)(image) for image in senses.images]
         features = jnp.concatenate([senses.vector, *encoded], axis=-1)
         risk = []
         if self.settings.risk_range:

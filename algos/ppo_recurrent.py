@@ -265,17 +265,25 @@ class Perceptron(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """The network of Mnih et al., 2015. (batch, height, width, channels) uint8 -> (batch, 512)."""
+    """(batch, height, width, channels) uint8 -> (batch, features).
+
+    An image that is all there is gets the network of Mnih et al., 2015. One among other senses gets
+    a smaller one, with few enough features not to drown them.
+    """
+
+    is_alone: bool
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         features = images / 255.0
         method = convolve if jax.default_backend() == "cpu" else None
         layer = partial(nn.Conv, kernel_init=scaled(2**0.5), conv_general_dilated=method)
-        for channels, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if self.is_alone else [(16, 4, 4), (32, 3, 2)]
+        for channels, size, stride in shapes:
             features = nn.relu(layer(channels, (size, size), stride, "VALID")(features))
         features = features.reshape(len(images), -1)
-        return nn.relu(nn.Dense(512, kernel_init=scaled(2**0.5))(features))
+        features = nn.Dense(512 if self.is_alone else 32, kernel_init=scaled(2**0.5))(features)
+        return nn.relu(features) if self.is_alone else nn.LayerNorm()(features)
 
 
 Memory = Any  # a pytree of arrays that begin with (envs,)
@@ -339,7 +347,9 @@ class ActorCritic(nn.Module):
     def __call__(
         self, memory: Memory, senses: Senses, mask: Array | None, goes_on: Array
     ) -> tuple[Gaussian | Categorical, Array, Memory]:
-        encoded = [nn.BatchApply(ImageEncoder())(image) for image in senses.images]
+        encoded = [
+            nn.BatchApply(ImageEncoder(self.env.has_images))(image) for image in senses.images
+        ]
         visible = [encoded[index] for index in self.env.actor_images]
         seen = jnp.concatenate([senses.vector[..., self.env.actor_inputs], *visible], axis=-1)
         memory, recalled = Recurrence(self.settings, self.env)(memory, seen, goes_on)

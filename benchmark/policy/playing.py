@@ -12,8 +12,9 @@ from gymnasium import spaces
 
 from ..errors import UsageError, require
 from ..run_folder import Record
-from ..script.module import identify, load_file
+from ..script.module import PathLike, as_our_errors, identify, load_file
 from .stepping import Stepper
+from .stored import write_as_run
 
 
 def member(observation: Any, key: Any) -> Any:
@@ -137,6 +138,32 @@ class Policy:
             return np.zeros((size, *np.shape(leaf)), leaf.dtype)
 
         return jax.tree.map(zeros, self.mapping.blank) | seen
+
+    def encode(self, observations: Any, actions: Any) -> tuple[Any, np.ndarray]:
+        """A batch of the environment's observations and actions, as the networks have them."""
+        mapping = self.mapping
+        require(
+            not self.memory_size, "A policy with a memory or frames learns from no single steps."
+        )
+        seen, batch = self.gather(observations)
+        size = math.prod(batch)
+        actions = np.asarray(actions)
+        shape = (*batch, *self.action_space.shape)
+        require(actions.shape == shape, f"The actions have the shape {actions.shape}, not {shape}.")
+        rows = actions.reshape(size, -1)
+        is_inside = (rows >= mapping.low) & (rows <= mapping.high)
+        require(is_inside.all(), f"Some actions are outside {self.action_space}.")
+        if mapping.action_choices is None:
+            reach = np.where(mapping.scale.reach > 0, mapping.scale.reach, 1)
+            chosen = ((rows - mapping.scale.centre) / reach).astype("float32")
+        else:
+            chosen = np.array([mapping.indices_of(row) for row in rows])
+        return mapping.encode(self.whole_observation(seen, size), (size,)), chosen
+
+    def save(self, folder: PathLike) -> None:
+        """Write `agent`, as it is now, as a new run of no steps, for --init-from."""
+        with as_our_errors(self.module):
+            write_as_run(self.module, self.mapping, self.agent, Path(folder).expanduser())
 
     def read_mask(self, given: Any, seen: Any, batch: tuple[int, ...]) -> np.ndarray | None:
         """As the networks take it, for one flat batch."""

@@ -1,14 +1,19 @@
 """`jitrl throughput` and `jitrl gpu`."""
 
 import argparse
+import math
+import time
 from pathlib import Path
 
 from ..arguments import count, duration
+from ..driver.batches import MOST_SEEDS
 from ..driver.command import flags_for_every_run
 from ..driver.spelling import from_arguments
 from ..driver.suite import make_plan
 from ..errors import require
 from .timing import Timing
+
+QUICK_SECONDS = 450  # which leaves time to stop the last measurement within eight minutes
 
 
 def add_timing_flags(parser: argparse.ArgumentParser, seconds: int) -> None:
@@ -49,15 +54,27 @@ def throughput(options: argparse.Namespace, other_flags: list[str]) -> int:
 
 def add_gpu_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--suite", default="gpu", help="what to train, and to time at several sizes (gpu)")
+    add("--suite", help="train and sweep this in place of the suite gpu, and time nothing else")
+    add("--quick", action="store_true", help="one short seed and no sweep, within eight minutes")
+    add("--seeds-together", type=count, default=MOST_SEEDS, metavar="N", help="to time (256)")
     add("--device", choices=["gpu", "cpu"], default="gpu", help="cpu gives a table to compare with")
-    add("--out", type=Path, metavar="DIR", help="by default runs/gpu, or runs/cpu")
+    add("--out", type=Path, metavar="DIR", help="by default runs/gpu, or runs/gpu-quick")
     add_timing_flags(parser, seconds=3)
 
 
 def gpu(options: argparse.Namespace, other_flags: list[str]) -> int:
-    from .card import measure_card
+    deadline = time.monotonic() + (QUICK_SECONDS if options.quick else math.inf)
+    require(not (options.quick and options.suite), "--quick has a suite of its own.")
+    require(options.seeds_together <= MOST_SEEDS, f"--seeds-together is at most {MOST_SEEDS}.")
+    from .card import Scope, measure_card
 
+    ending = "-quick" if options.quick else ""
     flags = flags_for_every_run(options, other_flags) | {"device": options.device}
-    plan = make_plan(options.suite, {}, flags)
-    return measure_card(plan, timing_of(options), options.out or Path("runs", options.device))
+    plan = make_plan(options.suite or f"gpu{ending}", {}, flags)
+    scope = Scope(
+        sweeps=not options.quick,
+        seeds_together=0 if options.suite else options.seeds_together,
+        deadline=deadline,
+    )
+    out = options.out or Path("runs", options.device + ending)
+    return measure_card(plan, timing_of(options), scope, out)

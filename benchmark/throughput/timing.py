@@ -1,6 +1,7 @@
 """One measurement, of a bare simulator or of training, each in a process of its own."""
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,8 @@ from ..driver.process import Job, Process
 from ..run_folder import Record, read_json, read_metrics
 
 HANG_TIMEOUT = 600
+SECONDS_TO_STOP = 10  # for a run that is past its deadline, and may be compiling
+UNCACHED = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 # Training is timed until two windows in a row agree within this share, or for so many.
 STEADY = 0.03
 MOST_WINDOWS = 6
@@ -79,39 +82,45 @@ def rows_of_training(folder: Path) -> list[Record]:
     return after_warm_up(read_metrics(folder), settings.get("log_info", []) + sums)
 
 
-def wait_for_rate(process: Process, seconds: float) -> float:
-    deadline = time.monotonic() + HANG_TIMEOUT
+def wait_for_rate(process: Process, seconds: float, deadline: float) -> float:
+    hang_time = time.monotonic() + HANG_TIMEOUT
     while True:
         rows = rows_of_training(process.job.folder)
         if rate := steady_rate(rows, seconds):
             return rate
         if ending := process.poll():
             raise MeasurementError(f"{ending}: {last_line(process.job.log.read_text())}")
-        if not rows and time.monotonic() > deadline:
+        if time.monotonic() > deadline:
+            raise MeasurementError("no time was left")
+        if not rows and time.monotonic() > hang_time:
             raise MeasurementError(f"it logged no update in {HANG_TIMEOUT} s")
         time.sleep(0.5)
 
 
-def time_training(
-    experiment: Experiment, seconds: float, variables: dict[str, str] | None = None
-) -> Record:
-    variables = {"JAX_ENABLE_COMPILATION_CACHE": "false"} | (variables or {})
-    with tempfile.TemporaryDirectory() as home:
-        folder = Path(home, "run")
-        job = Job(experiment.script, experiment.arguments(seed=1), folder, variables, HANG_TIMEOUT)
-        process = Process(job, Share(cores=[]))
-        try:
-            rate = wait_for_rate(process, seconds)
-        finally:
-            process.stop()
-            while process.poll() is None:
-                time.sleep(0.1)
-        result = read_json(folder / "result.json")
-        device = read_json(folder / "config.json").get("device", "unknown")
+def time_job(job: Job, seconds: float, deadline: float = math.inf) -> Record:
+    """Of a run that would not end by itself. The deadline is a time of `time.monotonic`."""
+    process = Process(job, Share(cores=[]))
+    try:
+        rate = wait_for_rate(process, seconds, deadline)
+    finally:
+        process.stop()
+        while process.poll() is None:
+            if time.monotonic() > deadline + SECONDS_TO_STOP:
+                process.guard.kill()
+            time.sleep(0.1)
+    result = read_json(job.folder / "result.json")
     return {
         "training_steps_per_second": rate,
-        "device": device,
+        "device": read_json(job.folder / "config.json").get("device", "unknown"),
+        "first_row_seconds": rows_of_training(job.folder)[0]["time"],
         "compile_seconds": result.get("compile_seconds"),
         "peak_memory_bytes": result.get("peak_memory_bytes"),
         "peak_device_bytes": result.get("peak_device_bytes"),
     }
+
+
+def time_training(experiment: Experiment, seconds: float) -> Record:
+    with tempfile.TemporaryDirectory() as home:
+        arguments = experiment.arguments(seed=1)
+        job = Job(experiment.script, arguments, Path(home, "run"), UNCACHED, HANG_TIMEOUT)
+        return time_job(job, seconds)

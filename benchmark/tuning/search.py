@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..driver.planned_run import PlannedRun
-from ..driver.process import Machines, Running, wait_for_earlier_process
+from ..driver.process import Machines, Running
 from ..driver.progress import surviving_the_reader
 from ..driver.scheduling import SECONDS_BETWEEN_POLLS, caught_signals, start_batch
 from ..driver.spelling import to_arguments
@@ -77,7 +77,7 @@ class Search:
 
     def enqueue(self, trial: Trial) -> None:
         for run in self.runs_of(trial):
-            wait_for_earlier_process(run.job)
+            self.machines.take_over(run.job)
             if is_finished(run.job.folder):
                 self.note_finished(trial, run)
             else:

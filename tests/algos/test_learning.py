@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import ALGORITHMS, kwargs, load, metrics, read, run, train
+from helpers import kwargs, load, metrics, read, run, train
 from jitrl.algos import dppo, ppo, sac
 
 
@@ -10,13 +10,13 @@ def learned_value(name, folder):
     flags, env, agent = load(name, folder)
     zero = np.zeros((1, 1), "float32")
     if name == "sac":
-        return sac.q_values(flags, agent.critics, zero, zero).mean()
+        return sac.q_values(flags, agent.critics, env.split(zero), zero).mean()
     if name == "dppo":
         return dppo.predict(flags, env, agent, zero, zero[0])[1].mean()
     return ppo.predict(flags, env, agent, zero)[1].mean()
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ["ppo", "dppo", "sac"])  # A memory could count the steps.
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 2.6)])
 def test_a_time_limit_is_not_the_end_of_the_world(name, ending, value):
     """One state and a reward of 1. With termination, returns run from 4.1 down to 1."""

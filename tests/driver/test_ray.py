@@ -1,4 +1,4 @@
-"""A real two-node Ray cluster. Opt in with: .ci/loopback-only pytest tests/test_ray.py -n 0"""
+"""Two real Ray nodes. Opt in with: .ci/loopback-only pytest tests/driver/test_ray.py -n 0"""
 
 import os
 import shlex

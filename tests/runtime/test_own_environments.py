@@ -214,7 +214,7 @@ def test_other_keys_reach_the_critic_and_never_an_action(name):
     first, second, third = algorithm.act(flags, env, agent, seen)
     assert first == second != third
     if name == "sac":
-        values = algorithm.q_values(flags, agent.critics, seen, np.zeros((3, 1))).T
+        values = algorithm.q_values(flags, agent.critics, env.split(seen), np.zeros((3, 1))).T
     else:
         values = algorithm.predict(flags, env, agent, seen, *[seen[:, 0]] * (name == "dppo"))[1]
     assert (values[0] != values[1]).all()
