@@ -857,7 +857,7 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 b326b7fc1909
+# Checksums: 0ce66045b8ba 20bf0e435d11 91bd595afd9c
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -1660,6 +1660,8 @@ class Flags(Settings):
 
     # In runs of the first release, stacked images are flattened and Box(5, inf) starts at 0.
     legacy_spaces: Annotated[bool, NO_FLAG] = False
+    # Whether MiniGrid's cells are categories. Runs of the first two releases took them for amounts.
+    cells_as_categories: Annotated[bool, NO_FLAG] = True
     # What is taken off each part of an observation in 64 bits, where float32 would blur it.
     observation_origin: Annotated[dict, NO_FLAG] = dataclasses.field(default_factory=dict)
     # Whether the user chose the step budget, which more time then never lifts.
@@ -1676,7 +1678,7 @@ class CommandFlags(Flags):
 
 
 # As LEGACY is for the algorithm's own settings.
-RUNTIME_LEGACY = {"legacy_spaces": True, "action_masks": False}
+RUNTIME_LEGACY = {"legacy_spaces": True, "action_masks": False, "cells_as_categories": False}
 
 
 def wants_pictures(flags: Flags) -> bool:
@@ -1777,13 +1779,14 @@ def as_image(space: Any, value: Any, batch: tuple[int, ...]) -> Any:
     return image.reshape(*image.shape[: first + 2], -1).astype(np.uint8)
 
 
-def as_one_hots(space: Any, indices: Any) -> list[Any]:
-    """indices: (..., categories). Each gets an array of its own."""
-    ranges = zip(*bounds(space), strict=True)
-    return [
-        indices[..., [place]] == np.arange(low, high + 1)
-        for place, (low, high) in enumerate(ranges)
-    ]
+def as_one_hots(space: Any, indices: Any) -> Any:
+    """indices: (..., categories). Their one-hots come one after another."""
+    low, high = bounds(space)
+    sizes = high - low + 1
+    values = np.arange(sizes.sum()) + np.repeat(high + 1 - np.cumsum(sizes), sizes)
+    if len(sizes) > 1:
+        indices = indices[..., np.repeat(np.arange(len(sizes)), sizes)]
+    return indices == values
 
 
 def numpy_of(array: Any) -> Any:
@@ -2031,7 +2034,7 @@ class SpaceMap(ActionMap):
             if self.is_image(space):
                 images.append(as_image(space, value, batch))
             elif isinstance(space, CATEGORY_SPACES):
-                vectors += as_one_hots(space, numbers)
+                vectors.append(as_one_hots(space, numbers))
             elif name in self.flags.observation_origin:
                 vectors.append(numbers - np.array(self.flags.observation_origin[name]))
             else:
@@ -2860,6 +2863,7 @@ def environment_options(flags: Flags) -> Record:
 
 NO_EPISODE_LIMIT = 2**31 - 1  # as envpool writes it
 FAMILIES_WITHOUT_LIMIT = ("jumanji", "procgen")  # They announce one, and play on past it.
+MINIGRID_CELL = (11, 6, 4)  # how many objects, colours and states
 ENVPOOL_FRAME_RATES = {  # steps in a real second, by family and id. The first match counts.
     "dmc (Acrobot|Cartpole|Cheetah|Manip|Stacker)": 100,
     "dmc (Humanoid[RSW]|Walker)": 40,
@@ -2881,6 +2885,12 @@ def import_envpool() -> Any:
     return import_name("envpool", "Install it, libegl1 and libopengl0, or change --env-backend.")
 
 
+def with_cells_as_categories(space: spaces.Dict) -> spaces.Dict:
+    """MiniGrid declares pixels, but a key is no more like a ball for being number 5 beside 6."""
+    kinds = np.broadcast_to(MINIGRID_CELL, space["image"].shape or ())
+    return spaces.Dict(dict(space) | {"image": spaces.MultiDiscrete(kinds, np.uint8)})
+
+
 class EnvpoolState(NamedTuple):
     handle: Array  # which puts the calls in order
     overdue: Array | None  # the episodes that we have ended, where envpool would not
@@ -2898,10 +2908,13 @@ class EnvpoolSource(Source):
         )
         players = self.envs.config["max_num_players"]
         require(players == 1, f"it is a game for {players} players, and a run trains one")
-        self.mapping = SpaceMap(self.envs.observation_space, self.envs.action_space, flags)
+        self.family = self.family_of(flags.env_id)[-1]
+        seen = self.envs.observation_space
+        if self.family == "minigrid" and flags.cells_as_categories:
+            seen = with_cells_as_categories(seen)
+        self.mapping = SpaceMap(seen, self.envs.action_space, flags)
         self.num_envs = flags.num_envs
         self.keys = info_keys(flags)
-        self.family = self.family_of(flags.env_id)[-1]
 
         limit = self.envs.config["max_episode_steps"]
         self.episode_limit = None if limit == NO_EPISODE_LIMIT else limit
@@ -3564,6 +3577,11 @@ def keeps_its_form(before: Any, after: Any) -> bool:
     )
 
 
+def with_firm_type(array: Array) -> Array:
+    """One made from a Python number would change its type in a step, which compiles all again."""
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
 class JaxState(NamedTuple):
     key: Array
     task: Any  # the environments' own state
@@ -3660,7 +3678,7 @@ class JaxSource(Source):
         keys = jax.random.split(jax.random.PRNGKey(seed), size + 1)
         result = jax.vmap(lambda key: self.env.reset(key, self.params))(keys[1:])
         require(type(result) is tuple and len(result) == 2, "reset must return observation, state")
-        observation, task = result
+        observation, task = jax.tree.map(with_firm_type, result)
         return JaxState(keys[0], task, observation, has_ended=jnp.zeros(size, bool))
 
     def reset(self, seed: int) -> tuple[JaxState, RawStep]:
@@ -4969,7 +4987,13 @@ def preset_for(flags: Flags) -> Record:
 
 TASK_SETTINGS = {"env_id", "env_backend", "env_kwargs", "env_wrappers"}
 SCORED_TASK_SETTINGS = {"eval_env_id", "eval_env_backend", "eval_env_kwargs"}
-INPUT_SETTINGS = {"actor_keys", "frame_stack", "legacy_spaces", "observation_origin"}
+INPUT_SETTINGS = {
+    "actor_keys",
+    "frame_stack",
+    "legacy_spaces",
+    "cells_as_categories",
+    "observation_origin",
+}
 ORIGIN_SETTINGS = {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
 VIEWING_SETTINGS = {"device", "devices", "render", "capture_video", "checkpoint"}
 

@@ -20,6 +20,8 @@ from .scheduling import Scheduler
 from .upgrade import flags_to_go_on, under_its_stored_name
 from .versions import Version, choose_versions, keep
 
+WITHOUT_FLAGS = ("legacy_spaces", "cells_as_categories")  # A run that is resumed keeps its own.
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -69,7 +71,7 @@ def settle(plan: Plan, machines: Machines, out: Path, tries_tasks: bool) -> list
 
 
 def require_same_settings(run: Path, stored: Settings, settings: Settings) -> None:
-    changed = [name for name in differences(stored, settings) if name != "legacy_spaces"]
+    changed = [name for name in differences(stored, settings) if name not in WITHOUT_FLAGS]
     if changed == ["env_sources"]:
         before = stored["env_sources"]
         now = settings["env_sources"]

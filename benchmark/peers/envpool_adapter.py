@@ -17,6 +17,11 @@ def as_vectors(space: Any, observations: Any) -> np.ndarray:
     values = observations.reshape(len(observations), -1)
     if isinstance(space, spaces.Discrete):
         values = values == space.start + np.arange(space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        sizes = space.nvec.ravel().astype(int)
+        one_hots = np.zeros((len(values), sizes.sum()), "float32")
+        np.put_along_axis(one_hots, np.cumsum(sizes) - sizes + values, 1, axis=1)
+        return one_hots
     return values.astype("float32")
 
 
@@ -33,7 +38,13 @@ class EnvpoolVecEnv(VecEnv):
         self.episode_returns: list[tuple[int, float]] = []  # with the environment of each
         mask = getattr(self.pool.observation_space, "spaces", {}).get("action_mask")
         self.masks = None if mask is None else np.ones((num_envs, *mask.shape), bool)
-        width = spaces.flatdim(self.pool.observation_space)
+        self.seen_space = self.pool.observation_space
+        if env_id.startswith(("MiniGrid", "BabyAI")):  # Its cells are categories.
+            cells = spaces.MultiDiscrete(
+                np.broadcast_to((11, 6, 4), self.seen_space["image"].shape)
+            )
+            self.seen_space = spaces.Dict(dict(self.seen_space) | {"image": cells})
+        width = spaces.flatdim(self.seen_space)
         super().__init__(num_envs, spaces.Box(-np.inf, np.inf, (width,)), self.pool.action_space)
 
     def reset(self) -> np.ndarray:
@@ -43,7 +54,7 @@ class EnvpoolVecEnv(VecEnv):
     def observe(self, observations: Any, which: Any) -> np.ndarray:
         if self.masks is not None:
             self.masks[which] = observations["action_mask"]
-        return as_vectors(self.pool.observation_space, observations)
+        return as_vectors(self.seen_space, observations)
 
     def step_async(self, actions: np.ndarray) -> None:
         self.actions = actions

@@ -70,6 +70,8 @@ class Flags(Settings):
 
     # In runs of the first release, stacked images are flattened and Box(5, inf) starts at 0.
     legacy_spaces: Annotated[bool, NO_FLAG] = False
+    # Whether MiniGrid's cells are categories. Runs of the first two releases took them for amounts.
+    cells_as_categories: Annotated[bool, NO_FLAG] = True
     # What is taken off each part of an observation in 64 bits, where float32 would blur it.
     observation_origin: Annotated[dict, NO_FLAG] = dataclasses.field(default_factory=dict)
     # Whether the user chose the step budget, which more time then never lifts.
@@ -86,7 +88,7 @@ class CommandFlags(Flags):
 
 
 # As LEGACY is for the algorithm's own settings.
-RUNTIME_LEGACY = {"legacy_spaces": True, "action_masks": False}
+RUNTIME_LEGACY = {"legacy_spaces": True, "action_masks": False, "cells_as_categories": False}
 
 
 def wants_pictures(flags: Flags) -> bool:

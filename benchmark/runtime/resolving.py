@@ -26,7 +26,13 @@ from .user_code import GIVEN_OBJECTS, hash_own_modules, import_name, is_from_pyt
 
 TASK_SETTINGS = {"env_id", "env_backend", "env_kwargs", "env_wrappers"}
 SCORED_TASK_SETTINGS = {"eval_env_id", "eval_env_backend", "eval_env_kwargs"}
-INPUT_SETTINGS = {"actor_keys", "frame_stack", "legacy_spaces", "observation_origin"}
+INPUT_SETTINGS = {
+    "actor_keys",
+    "frame_stack",
+    "legacy_spaces",
+    "cells_as_categories",
+    "observation_origin",
+}
 ORIGIN_SETTINGS = {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
 VIEWING_SETTINGS = {"device", "devices", "render", "capture_video", "checkpoint"}
 

@@ -70,13 +70,14 @@ def as_image(space: Any, value: Any, batch: tuple[int, ...]) -> Any:
     return image.reshape(*image.shape[: first + 2], -1).astype(np.uint8)
 
 
-def as_one_hots(space: Any, indices: Any) -> list[Any]:
-    """indices: (..., categories). Each gets an array of its own."""
-    ranges = zip(*bounds(space), strict=True)
-    return [
-        indices[..., [place]] == np.arange(low, high + 1)
-        for place, (low, high) in enumerate(ranges)
-    ]
+def as_one_hots(space: Any, indices: Any) -> Any:
+    """indices: (..., categories). Their one-hots come one after another."""
+    low, high = bounds(space)
+    sizes = high - low + 1
+    values = np.arange(sizes.sum()) + np.repeat(high + 1 - np.cumsum(sizes), sizes)
+    if len(sizes) > 1:
+        indices = indices[..., np.repeat(np.arange(len(sizes)), sizes)]
+    return indices == values
 
 
 def numpy_of(array: Any) -> Any:

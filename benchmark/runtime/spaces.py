@@ -113,7 +113,7 @@ class SpaceMap(ActionMap):
             if self.is_image(space):
                 images.append(as_image(space, value, batch))
             elif isinstance(space, CATEGORY_SPACES):
-                vectors += as_one_hots(space, numbers)
+                vectors.append(as_one_hots(space, numbers))
             elif name in self.flags.observation_origin:
                 vectors.append(numbers - np.array(self.flags.observation_origin[name]))
             else:

@@ -140,3 +140,10 @@ def test_an_iteration_on_a_jax_environment_never_calls_the_host(name):
 
     assert "custom_call" not in lowered("--env-id BipedalWalker-v3 --env-backend jax")
     assert "custom_call" in lowered("--env-id tiny_envs:Counter-v0")
+
+
+def test_an_evaluation_is_compiled_once_though_a_state_starts_from_python_s_numbers():
+    flags = ppo.Flags(env_id="rich_envs:JaxTally", env_backend="jax", hidden_sizes=())
+    env = ppo.make_evaluation_env(flags)
+    reports = ppo.evaluate(flags, ppo.init_agent(flags, env, jax.random.PRNGKey(0)), env=env)
+    assert reports[0]["length"] == 50 and ppo.compiled_play(env)._cache_size() == 1

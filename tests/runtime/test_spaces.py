@@ -65,3 +65,14 @@ def test_large_arrays_of_bytes_are_images_whose_pixels_keep_their_places(shape, 
     if len(shape) == 4:
         frames = np.random.default_rng(0).integers(0, 256, shape, dtype)
         np.testing.assert_array_equal(mapping.encode(frames), np.concatenate(list(frames), axis=-1))
+
+
+def test_minigrid_s_cells_are_one_hots_and_in_an_earlier_run_amounts():
+    flags = ppo.Flags(env_id="MiniGrid-MemoryS7-v0", env_backend="envpool", num_envs=1)
+    env = ppo.Environment(flags, 0)
+    seen = env.first_step().observation
+    cells = env.encode(seen, (1,))[0, env.layout["image"]].reshape(7, 7, 21)
+    for channel, part in enumerate(np.split(cells, [11, 17], axis=-1)):
+        np.testing.assert_array_equal(part, np.eye(part.shape[-1])[seen["image"][0, ..., channel]])
+    earlier = ppo.Flags(**vars(flags) | ppo.RUNTIME_LEGACY)
+    assert ppo.Environment(earlier, 0).observation_shape == (247,)

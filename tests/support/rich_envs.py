@@ -150,3 +150,15 @@ class JaxNoise(Episodes):
     def advance(self, key, state, action):
         observation, seen = self.begin(key)
         return observation, seen, (state * action)[0], seen[0] > 0.8
+
+
+class JaxTally(Episodes):
+    """Its state starts as a Python number, as those of Playground's robots do."""
+
+    observation_space, action_space, max_episode_steps = UNIT, UNIT, 50
+
+    def begin(self, key):
+        return jnp.zeros(1), 0.0
+
+    def advance(self, key, total, action):
+        return action, total + action[0], total, False

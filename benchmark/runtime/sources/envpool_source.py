@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium import spaces
 from jax import Array
 from jax.experimental import io_callback
 
@@ -30,6 +31,7 @@ from .protocol import Source
 
 NO_EPISODE_LIMIT = 2**31 - 1  # as envpool writes it
 FAMILIES_WITHOUT_LIMIT = ("jumanji", "procgen")  # They announce one, and play on past it.
+MINIGRID_CELL = (11, 6, 4)  # how many objects, colours and states
 ENVPOOL_FRAME_RATES = {  # steps in a real second, by family and id. The first match counts.
     "dmc (Acrobot|Cartpole|Cheetah|Manip|Stacker)": 100,
     "dmc (Humanoid[RSW]|Walker)": 40,
@@ -51,6 +53,12 @@ def import_envpool() -> Any:
     return import_name("envpool", "Install it, libegl1 and libopengl0, or change --env-backend.")
 
 
+def with_cells_as_categories(space: spaces.Dict) -> spaces.Dict:
+    """MiniGrid declares pixels, but a key is no more like a ball for being number 5 beside 6."""
+    kinds = np.broadcast_to(MINIGRID_CELL, space["image"].shape or ())
+    return spaces.Dict(dict(space) | {"image": spaces.MultiDiscrete(kinds, np.uint8)})
+
+
 class EnvpoolState(NamedTuple):
     handle: Array  # which puts the calls in order
     overdue: Array | None  # the episodes that we have ended, where envpool would not
@@ -68,10 +76,13 @@ class EnvpoolSource(Source):
         )
         players = self.envs.config["max_num_players"]
         require(players == 1, f"it is a game for {players} players, and a run trains one")
-        self.mapping = SpaceMap(self.envs.observation_space, self.envs.action_space, flags)
+        self.family = self.family_of(flags.env_id)[-1]
+        seen = self.envs.observation_space
+        if self.family == "minigrid" and flags.cells_as_categories:
+            seen = with_cells_as_categories(seen)
+        self.mapping = SpaceMap(seen, self.envs.action_space, flags)
         self.num_envs = flags.num_envs
         self.keys = info_keys(flags)
-        self.family = self.family_of(flags.env_id)[-1]
 
         limit = self.envs.config["max_episode_steps"]
         self.episode_limit = None if limit == NO_EPISODE_LIMIT else limit

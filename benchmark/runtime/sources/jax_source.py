@@ -95,6 +95,11 @@ def keeps_its_form(before: Any, after: Any) -> bool:
     )
 
 
+def with_firm_type(array: Array) -> Array:
+    """One made from a Python number would change its type in a step, which compiles all again."""
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
 class JaxState(NamedTuple):
     key: Array
     task: Any  # the environments' own state
@@ -191,7 +196,7 @@ class JaxSource(Source):
         keys = jax.random.split(jax.random.PRNGKey(seed), size + 1)
         result = jax.vmap(lambda key: self.env.reset(key, self.params))(keys[1:])
         require(type(result) is tuple and len(result) == 2, "reset must return observation, state")
-        observation, task = result
+        observation, task = jax.tree.map(with_firm_type, result)
         return JaxState(keys[0], task, observation, has_ended=jnp.zeros(size, bool))
 
     def reset(self, seed: int) -> tuple[JaxState, RawStep]:
