@@ -750,7 +750,7 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 91bd595afd9c
+# Checksums: 0ce66045b8ba 20bf0e435d11 14f638475286
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -1058,6 +1058,19 @@ def trim_cache(folder: Path, most_bytes: int) -> None:
             total += status.st_size
             if total > most_bytes:
                 path.unlink()
+
+
+# ---- compiling.py --------------------------------------------------------------------------------
+# How much work the compiler puts into a program.
+
+EFFORT = "xla_backend_optimization_level"
+RUN_ONCE = {EFFORT: 0}  # To optimise such a program would not pay.
+
+
+def options_for_loops() -> Record:
+    """On a CPU, the first level gives code as fast as the default's, a quarter sooner."""
+    is_chosen = EFFORT in os.environ.get("XLA_FLAGS", "")
+    return {EFFORT: 1} if jax.default_backend() == "cpu" and not is_chosen else {}
 
 
 # ---- sharing.py ----------------------------------------------------------------------------------
@@ -3503,7 +3516,7 @@ class JaxSource(Source):
         gymnax_limit = getattr(self.params, "max_steps_in_episode", None)
         self.episode_limit = getattr(self.params, "max_episode_steps", gymnax_limit)
         self.frame_rate = getattr(self.env, "frame_rate", 30)
-        self.start_all = jax.jit(self.start, static_argnames="size")
+        self.start_all = jax.jit(self.start, static_argnames="size", compiler_options=RUN_ONCE)
 
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:
@@ -4112,7 +4125,8 @@ COMPILED_PLAYS: weakref.WeakKeyDictionary[Environment, Callable] = weakref.WeakK
 def compiled_play(env: Environment) -> Callable:
     """`play_steps`, which is compiled once for as long as the environment is kept."""
     if env not in COMPILED_PLAYS:
-        COMPILED_PLAYS[env] = jax.jit(partial(play_steps, weakref.proxy(env)))
+        play = partial(play_steps, weakref.proxy(env))
+        COMPILED_PLAYS[env] = jax.jit(play, compiler_options=options_for_loops())
     return COMPILED_PLAYS[env]
 
 
@@ -4120,7 +4134,7 @@ def steps_in_a_call(env: Environment) -> int:
     return STEPS_IN_PURE_CALL if env.source.is_pure and not wants_pictures(env.flags) else 1
 
 
-def prepare_evaluation(flags: Flags, agent: Any) -> Environment:
+def warmed_up_env(flags: Flags, agent: Any) -> Environment:
     """A pure environment, with all compiled that an evaluation will call."""
     env = make_evaluation_env(flags)
     seeds = np.zeros(steps_in_a_call(env), int)
@@ -5147,9 +5161,6 @@ def is_all_finite(tree: Any) -> Array:
     return jnp.isfinite(numbers).all()
 
 
-RUN_ONCE = {"xla_backend_optimization_level": 0}  # To optimise such a program would not pay.
-
-
 class Program:
     """On one device."""
 
@@ -5178,14 +5189,14 @@ class Program:
         no_episodes: Any = np.full(RECENT_EPISODES, np.nan, "float32")
         return TrainingCarry(learner, state, dict.fromkeys(names, no_episodes))
 
-    def steps_taken(self, carry: TrainingCarry, replay: Any) -> Array:
+    def steps_taken(self, carry: TrainingCarry, replay: Any, spent: Array) -> Array:
         learner = join_replay(carry.learner, replay)
-        _, _, steps, _ = self.iterate(learner, carry.state, np.float32(0))
+        _, _, steps, _ = self.iterate(learner, carry.state, spent)
         return steps.valid
 
     def stride(self, carry: TrainingCarry, replay: Any) -> int:
         """How many steps an iteration takes."""
-        return jax.eval_shape(self.steps_taken, carry, replay).size
+        return jax.eval_shape(self.steps_taken, carry, replay, np.float32(0)).size
 
     def sample_observations(self, steps: TimeStep) -> Any:
         most = PROBE_IMAGES if self.env.image_shapes else PROBE_VECTORS
@@ -5245,19 +5256,20 @@ class Program:
         return jax.lax.fori_loop(0, count, one_more, start)
 
     def jitted(self, carry: TrainingCarry) -> Any:
-        return jax.jit(self.advance, donate_argnums=1)
+        return jax.jit(self.advance, donate_argnums=1, compiler_options=options_for_loops())
 
     def compile(self, carry: TrainingCarry, replay: Any) -> Callable:
-        """`advance`. A pure evaluation is meanwhile compiled too, on a thread of its own."""
-        lowered = self.jitted(carry).lower(carry, replay, np.zeros(LONGEST_CALL, "float32"), 0)
+        shares = np.zeros(LONGEST_CALL, "float32")
+        return self.jitted(carry).lower(carry, replay, shares, 0).compile()
+
+    def prepare_evaluation(self, agent: Any) -> None:
+        """A pure one is compiled on a thread of its own, while the training runs."""
         scoring = SOURCES[evaluation_flags(self.flags).env_backend]
         is_pure = scoring.is_pure and self.env.source.is_pure
         if is_pure and self.flags.eval_episodes and not wants_pictures(self.flags):
             helper = ThreadPoolExecutor(1)
-            agent = self.on_one_device(carry.learner.agent)
-            self.prepared_evaluation = helper.submit(prepare_evaluation, self.flags, agent)
+            self.prepared_evaluation = helper.submit(warmed_up_env, self.flags, agent)
             helper.shutdown(wait=False)
-        return lowered.compile()
 
     def place(self, carry: TrainingCarry, replay: Any) -> tuple[TrainingCarry, Any]:
         """Where `advance` wants them."""
@@ -5354,8 +5366,9 @@ class ShardedProgram(Program):
         )
 
     def stride(self, carry: TrainingCarry, replay: Any) -> int:
-        steps_taken = self.on_each_device(self.steps_taken, self.axes_of(carry), BY_ENVIRONMENT)
-        return jax.eval_shape(steps_taken, carry, replay).size
+        axes = (*self.axes_of(carry), ON_EVERY_DEVICE)
+        steps_taken = self.on_each_device(self.steps_taken, axes, BY_ENVIRONMENT)
+        return jax.eval_shape(steps_taken, carry, replay, np.float32(0)).size
 
     def merge(
         self, summary: IterationSummary, endings: Endings
@@ -5389,12 +5402,12 @@ class ShardedProgram(Program):
         axes = self.axes_of_call(carry)
         advance = self.on_each_device(self.advance_and_compare, axes, axes)
         places = self.places(axes)
-        return jax.jit(
-            advance, donate_argnums=1, out_shardings=places, compiler_options=PATIENT_CORES
-        )
+        options = options_for_loops() | PATIENT_CORES
+        return jax.jit(advance, donate_argnums=1, out_shardings=places, compiler_options=options)
 
     def place(self, carry: TrainingCarry, replay: Any) -> tuple[TrainingCarry, Any]:
-        return jax.device_put((carry, replay), self.places(self.axes_of(carry)))
+        on_host = jax.device_get(carry)  # To cut it up on a device would compile more programs.
+        return jax.device_put((on_host, replay), self.places(self.axes_of(carry)))
 
     def on_one_device(self, tree: Any) -> Any:
         return jax.device_get(tree)
@@ -5984,6 +5997,7 @@ class TrainingLoop:
         stride = program.stride(carries[0], replays[0])
         self.dispatcher = make_dispatcher(program, carries, replays)
         compile_seconds = time.monotonic() - started
+        program.prepare_evaluation(runs[0].learner.agent)
         for run in runs:
             run.clock.begin(stride, compile_seconds)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..driver.hardware import usable_cores
+from ..driver.hardware import usable_cores, usable_gpus
 from ..errors import exit_status_of, nearest_names, require
 from ..run_folder import is_finished, read_json, write_json
 from ..runtime.files import FORMAT, cache_folder, default_run_dir
@@ -90,13 +90,15 @@ def make_folder(flags: Any, name: str, library: Library) -> Path:
 
 
 def set_up_jax(flags: Shared) -> None:
-    """With the compilation cache and the use of memory that our own files have."""
+    """With the cache, the compiler's effort and the use of memory that our own files have."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("jax")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(flags.cpu_devices(len(usable_cores()))))
     if flags.device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
+    if flags.device == "cpu" or not usable_gpus():
+        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=1 {os.getenv('XLA_FLAGS', '')}"
 
 
 def launch(name: str, model: str, kind: type[Shared]) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from .acting import choose_actions, fresh_memory, require_playable
+from .compiling import options_for_loops
 from .environment import Environment
 from .episodes import CUT_NOTE
 from .flags import Flags, evaluation_flags, evaluation_seed, wants_pictures
@@ -76,7 +77,8 @@ COMPILED_PLAYS: weakref.WeakKeyDictionary[Environment, Callable] = weakref.WeakK
 def compiled_play(env: Environment) -> Callable:
     """`play_steps`, which is compiled once for as long as the environment is kept."""
     if env not in COMPILED_PLAYS:
-        COMPILED_PLAYS[env] = jax.jit(partial(play_steps, weakref.proxy(env)))
+        play = partial(play_steps, weakref.proxy(env))
+        COMPILED_PLAYS[env] = jax.jit(play, compiler_options=options_for_loops())
     return COMPILED_PLAYS[env]
 
 
@@ -84,7 +86,7 @@ def steps_in_a_call(env: Environment) -> int:
     return STEPS_IN_PURE_CALL if env.source.is_pure and not wants_pictures(env.flags) else 1
 
 
-def prepare_evaluation(flags: Flags, agent: Any) -> Environment:
+def warmed_up_env(flags: Flags, agent: Any) -> Environment:
     """A pure environment, with all compiled that an evaluation will call."""
     env = make_evaluation_env(flags)
     seeds = np.zeros(steps_in_a_call(env), int)

@@ -16,10 +16,11 @@ from jax import Array
 from .acting import exact_policy, require_playable
 from .algorithm import init_agent, init_learner, iterate
 from .clock import LONGEST_CALL
+from .compiling import RUN_ONCE, options_for_loops
 from .environment import Environment
 from .episodes import RUNTIME_METRICS
 from .errors import require
-from .evaluation import make_evaluation_env, prepare_evaluation
+from .evaluation import make_evaluation_env, warmed_up_env
 from .flags import Flags, evaluation_flags, wants_pictures
 from .goals import GoalMismatch
 from .sources.finding import SOURCES
@@ -108,9 +109,6 @@ def is_all_finite(tree: Any) -> Array:
     return jnp.isfinite(numbers).all()
 
 
-RUN_ONCE = {"xla_backend_optimization_level": 0}  # To optimise such a program would not pay.
-
-
 class Program:
     """On one device."""
 
@@ -139,14 +137,14 @@ class Program:
         no_episodes: Any = np.full(RECENT_EPISODES, np.nan, "float32")
         return TrainingCarry(learner, state, dict.fromkeys(names, no_episodes))
 
-    def steps_taken(self, carry: TrainingCarry, replay: Any) -> Array:
+    def steps_taken(self, carry: TrainingCarry, replay: Any, spent: Array) -> Array:
         learner = join_replay(carry.learner, replay)
-        _, _, steps, _ = self.iterate(learner, carry.state, np.float32(0))
+        _, _, steps, _ = self.iterate(learner, carry.state, spent)
         return steps.valid
 
     def stride(self, carry: TrainingCarry, replay: Any) -> int:
         """How many steps an iteration takes."""
-        return jax.eval_shape(self.steps_taken, carry, replay).size
+        return jax.eval_shape(self.steps_taken, carry, replay, np.float32(0)).size
 
     def sample_observations(self, steps: TimeStep) -> Any:
         most = PROBE_IMAGES if self.env.image_shapes else PROBE_VECTORS
@@ -206,19 +204,20 @@ class Program:
         return jax.lax.fori_loop(0, count, one_more, start)
 
     def jitted(self, carry: TrainingCarry) -> Any:
-        return jax.jit(self.advance, donate_argnums=1)
+        return jax.jit(self.advance, donate_argnums=1, compiler_options=options_for_loops())
 
     def compile(self, carry: TrainingCarry, replay: Any) -> Callable:
-        """`advance`. A pure evaluation is meanwhile compiled too, on a thread of its own."""
-        lowered = self.jitted(carry).lower(carry, replay, np.zeros(LONGEST_CALL, "float32"), 0)
+        shares = np.zeros(LONGEST_CALL, "float32")
+        return self.jitted(carry).lower(carry, replay, shares, 0).compile()
+
+    def prepare_evaluation(self, agent: Any) -> None:
+        """A pure one is compiled on a thread of its own, while the training runs."""
         scoring = SOURCES[evaluation_flags(self.flags).env_backend]
         is_pure = scoring.is_pure and self.env.source.is_pure
         if is_pure and self.flags.eval_episodes and not wants_pictures(self.flags):
             helper = ThreadPoolExecutor(1)
-            agent = self.on_one_device(carry.learner.agent)
-            self.prepared_evaluation = helper.submit(prepare_evaluation, self.flags, agent)
+            self.prepared_evaluation = helper.submit(warmed_up_env, self.flags, agent)
             helper.shutdown(wait=False)
-        return lowered.compile()
 
     def place(self, carry: TrainingCarry, replay: Any) -> tuple[TrainingCarry, Any]:
         """Where `advance` wants them."""

@@ -17,12 +17,13 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .algorithm import iterate
+from .compiling import RUN_ONCE, options_for_loops
 from .devices import count_devices
 from .environment import Environment
 from .errors import require
 from .exchange import DEVICE_AXIS, from_all_devices, own_key
 from .flags import Flags
-from .program import RUN_ONCE, Endings, IterationSummary, Program, TrainingCarry
+from .program import Endings, IterationSummary, Program, TrainingCarry
 from .vocabulary import EnvState
 
 ON_EVERY_DEVICE = PartitionSpec()
@@ -100,8 +101,9 @@ class ShardedProgram(Program):
         )
 
     def stride(self, carry: TrainingCarry, replay: Any) -> int:
-        steps_taken = self.on_each_device(self.steps_taken, self.axes_of(carry), BY_ENVIRONMENT)
-        return jax.eval_shape(steps_taken, carry, replay).size
+        axes = (*self.axes_of(carry), ON_EVERY_DEVICE)
+        steps_taken = self.on_each_device(self.steps_taken, axes, BY_ENVIRONMENT)
+        return jax.eval_shape(steps_taken, carry, replay, np.float32(0)).size
 
     def merge(
         self, summary: IterationSummary, endings: Endings
@@ -135,12 +137,12 @@ class ShardedProgram(Program):
         axes = self.axes_of_call(carry)
         advance = self.on_each_device(self.advance_and_compare, axes, axes)
         places = self.places(axes)
-        return jax.jit(
-            advance, donate_argnums=1, out_shardings=places, compiler_options=PATIENT_CORES
-        )
+        options = options_for_loops() | PATIENT_CORES
+        return jax.jit(advance, donate_argnums=1, out_shardings=places, compiler_options=options)
 
     def place(self, carry: TrainingCarry, replay: Any) -> tuple[TrainingCarry, Any]:
-        return jax.device_put((carry, replay), self.places(self.axes_of(carry)))
+        on_host = jax.device_get(carry)  # To cut it up on a device would compile more programs.
+        return jax.device_put((on_host, replay), self.places(self.axes_of(carry)))
 
     def on_one_device(self, tree: Any) -> Any:
         return jax.device_get(tree)

@@ -86,6 +86,7 @@ class TrainingLoop:
         stride = program.stride(carries[0], replays[0])
         self.dispatcher = make_dispatcher(program, carries, replays)
         compile_seconds = time.monotonic() - started
+        program.prepare_evaluation(runs[0].learner.agent)
         for run in runs:
             run.clock.begin(stride, compile_seconds)
 

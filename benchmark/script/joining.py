@@ -15,6 +15,7 @@ TAIL_MODULES = (  # Each imports only those before it, the vocabulary and the al
     "exchange",
     "streams",
     "files",
+    "compiling",
     "sharing",
     "spelling",
     "parsing",

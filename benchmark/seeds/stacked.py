@@ -56,7 +56,10 @@ class StackedDispatcher:
             check_vma=False,
         )
         # Left to itself, XLA would hand an empty array back in a layout that it then refuses.
-        advance = jax.jit(advance, donate_argnums=1, out_shardings=self.place)
+        options = module.options_for_loops()
+        advance = jax.jit(
+            advance, donate_argnums=1, out_shardings=self.place, compiler_options=options
+        )
         shares = self.stack_all([np.ones(module.LONGEST_CALL, "float32")] * self.runs)
         self.advance = advance.lower(self.carry, self.replay, shares, 0).compile()
 

@@ -16,6 +16,7 @@ from gymnasium import spaces
 from jax import Array
 
 from ..actions import IGNORE_MASKS, MASK_KEY, MASK_METHOD, mask_key_in, random_actions
+from ..compiling import RUN_ONCE
 from ..errors import UsageError, require
 from ..exchange import is_on_several_devices, own_key
 from ..files import Record
@@ -128,7 +129,7 @@ class JaxSource(Source):
         gymnax_limit = getattr(self.params, "max_steps_in_episode", None)
         self.episode_limit = getattr(self.params, "max_episode_steps", gymnax_limit)
         self.frame_rate = getattr(self.env, "frame_rate", 30)
-        self.start_all = jax.jit(self.start, static_argnames="size")
+        self.start_all = jax.jit(self.start, static_argnames="size", compiler_options=RUN_ONCE)
 
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:
