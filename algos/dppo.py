@@ -711,6 +711,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "classic_control": dict(ent_coef=0.01, action_penalty=0.01),
     "gym": dict(learning_rate=3e-4, hidden_sizes=(128, 128), initial_log_std=-1.0),
     "mujoco": dict(action_penalty=0.01),
+    # With a choice for each item or cell, one wide layer learns more than two narrow ones.
+    "jumanji": dict(
+        num_envs=64,
+        num_steps=32,
+        num_minibatches=4,
+        update_epochs=3,
+        learning_rate=1e-3,
+        ent_coef=0.005,
+        hidden_sizes=(256,),
+    ),
     "dmc jax": dict(
         total_timesteps=3_500_000,
         num_envs=128,
@@ -731,7 +741,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         max_grad_norm=1.0,
         hidden_sizes=(128, 128),
         activation="silu",
-        initial_log_std=-1.0,
+        initial_log_std=-0.8,
         log_every_steps=50_000,
     ),
     "atari": dict(

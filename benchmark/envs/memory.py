@@ -54,7 +54,7 @@ class Cue(gymnasium.Env):
         return self.observe(), float(is_asked and action == self.cue), is_asked, False, {}
 
 
-gymnasium.register("Cue-v0", Cue)
+gymnasium.register("Cue-v0", f"{__name__}:Cue")
 for whole_id in POSITIONS:
     gymnasium.register(
         whole_id.replace("-", "NoVel-"),

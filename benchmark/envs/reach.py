@@ -37,4 +37,4 @@ class Reach(gymnasium.Env):
         return self.observe(), is_near - distance, is_near, False, {"is_success": is_near}
 
 
-gymnasium.register("Reach-v0", Reach, max_episode_steps=40)
+gymnasium.register("Reach-v0", f"{__name__}:Reach", max_episode_steps=40)

@@ -34,7 +34,7 @@ def make_normaliser(flags: BaselinesFlags, env: Any) -> VecNormalize | None:
     space = env.observation_space
     keys = None
     if isinstance(space, spaces.Dict):
-        keys = [key for key, part in space.items() if part.dtype.kind == "f"]
+        keys = [key for key, part in space.items() if np.dtype(part.dtype).kind == "f"]
     return VecNormalize(
         env,
         norm_obs=flags.normalise_observations and isinstance(space, spaces.Box | spaces.Dict),

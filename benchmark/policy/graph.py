@@ -46,9 +46,10 @@ def inputs_of(policy: Policy) -> list[Input]:
 
     The mask and the memory come last, where the policy needs them.
     """
-    beside = {}
+    beside: dict[str, Any] = {}
     if policy.needs_mask:
-        beside[MASK_INPUT] = spaces.Box(0, 1, (int(policy.mapping.action_choices.sum()),), np.bool_)
+        choices = int(policy.mapping.action_choices.sum())
+        beside[MASK_INPUT] = spaces.Box(0, 1, (choices,), np.dtype(bool).type)
     if policy.memory_size:
         beside[MEMORY_INPUT] = spaces.Box(-np.inf, np.inf, (policy.memory_size,))
     seen = policy.seen_space
