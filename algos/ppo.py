@@ -263,26 +263,39 @@ class Perceptron(nn.Module):
         return nn.Dense(self.outputs, kernel_init=scaled(self.output_gain))(features)
 
 
+def convolution(channels: int, size: int, stride: int) -> nn.Conv:
+    method = convolve if jax.default_backend() == "cpu" else None
+    options: Any = dict(kernel_init=scaled(2**0.5), conv_general_dilated=method)
+    return nn.Conv(channels, (size, size), stride, "VALID", **options)
+
+
 class ImageEncoder(nn.Module):
-    """(batch, height, width, channels) uint8 -> (batch, features).
-
-    An image that is all there is gets the network of Mnih et al., 2015. One among other senses gets
-    a smaller one, with few enough features not to drown them.
-    """
-
-    is_alone: bool
+    """The network of Mnih et al., 2015. (batch, height, width, channels) uint8 -> (batch, 512)."""
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         features = images / 255.0
-        method = convolve if jax.default_backend() == "cpu" else None
-        layer = partial(nn.Conv, kernel_init=scaled(2**0.5), conv_general_dilated=method)
-        shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if self.is_alone else [(16, 4, 4), (32, 3, 2)]
-        for channels, size, stride in shapes:
-            features = nn.relu(layer(channels, (size, size), stride, "VALID")(features))
+        for channels, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+            features = nn.relu(convolution(channels, size, stride)(features))
         features = features.reshape(len(images), -1)
-        features = nn.Dense(512 if self.is_alone else 32, kernel_init=scaled(2**0.5))(features)
-        return nn.relu(features) if self.is_alone else nn.LayerNorm()(features)
+        return nn.relu(nn.Dense(512, kernel_init=scaled(2**0.5))(features))
+
+
+class CameraEncoder(nn.Module):
+    """For an image among other senses: where things are (Levine et al., 2016), and what is seen.
+
+    (batch, height, width, channels) uint8 -> (batch, 64), which is too few to drown a vector.
+    """
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        maps = nn.relu(convolution(16, size=4, stride=4)(images / 255.0))
+        batch, height, width, channels = maps.shape
+        places = 4 * np.indices((height, width)).reshape(2, -1).T / (height - 1, width - 1) - 2
+        attention = nn.softmax(16 * maps.reshape(batch, -1, channels), axis=1)
+        where = jnp.einsum("bpc,px->bcx", attention, places).reshape(batch, -1)
+        what = nn.relu(convolution(16, size=3, stride=2)(maps)).reshape(batch, -1)
+        return jnp.hstack([where, jnp.tanh(nn.Dense(32, kernel_init=scaled(1.0))(what))])
 
 
 class ActorCritic(nn.Module):
@@ -293,7 +306,8 @@ class ActorCritic(nn.Module):
 
     @nn.compact
     def __call__(self, senses: Senses, mask: Array | None) -> tuple[Gaussian | Categorical, Array]:
-        encoded = [ImageEncoder(self.env.has_images)(image) for image in senses.images]
+        encoder = ImageEncoder if self.env.has_images else CameraEncoder
+        encoded = [encoder()(image) for image in senses.images]
         features = jnp.concatenate([senses.vector, *encoded], axis=-1)
         value = Perceptron(self.settings, 1, 1.0, name="critic")(features)[:, 0]
 
@@ -602,6 +616,7 @@ def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **
 PRESETS: dict[str, dict[str, Any]] = {
     # Without these two, a long run's mean action drifts past its bounds in states seldom seen.
     "classic_control": dict(ent_coef=0.01, action_penalty=0.01),
+    "toy_text": dict(ent_coef=0.03, update_epochs=4, learning_rate=1e-3, gamma=0.98),
     "gym": dict(learning_rate=3e-4, hidden_sizes=(128, 128), initial_log_std=-1.0),
     "mujoco": dict(action_penalty=0.01),
     # With a choice for each item or cell, one wide layer learns more than two narrow ones.
@@ -760,7 +775,7 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 14f638475286
+# Checksums: 0ce66045b8ba 20bf0e435d11 da1f0a893d72
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -3247,6 +3262,12 @@ class GymnasiumSource(Source):
     @staticmethod
     def most_envs(flags: Flags) -> int:
         return 2**10 if flags.async_envs else 2**14
+
+    @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        """The presets of envpool's other families were tuned for its speed."""
+        is_toy = str(find_spec(env_id).entry_point).startswith("gymnasium.envs.toy_text")
+        return ["toy_text"] if is_toy else []
 
     @staticmethod
     def modules_behind(env_id: str) -> list[str]:

@@ -993,7 +993,7 @@ LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_deca
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 14f638475286
+# Checksums: 0ce66045b8ba 20bf0e435d11 da1f0a893d72
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -3480,6 +3480,12 @@ class GymnasiumSource(Source):
     @staticmethod
     def most_envs(flags: Flags) -> int:
         return 2**10 if flags.async_envs else 2**14
+
+    @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        """The presets of envpool's other families were tuned for its speed."""
+        is_toy = str(find_spec(env_id).entry_point).startswith("gymnasium.envs.toy_text")
+        return ["toy_text"] if is_toy else []
 
     @staticmethod
     def modules_behind(env_id: str) -> list[str]:

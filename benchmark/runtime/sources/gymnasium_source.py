@@ -114,6 +114,12 @@ class GymnasiumSource(Source):
         return 2**10 if flags.async_envs else 2**14
 
     @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        """The presets of envpool's other families were tuned for its speed."""
+        is_toy = str(find_spec(env_id).entry_point).startswith("gymnasium.envs.toy_text")
+        return ["toy_text"] if is_toy else []
+
+    @staticmethod
     def modules_behind(env_id: str) -> list[str]:
         if is_from_python(env_id):
             return []
