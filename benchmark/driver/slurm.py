@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,15 @@ class Request(NamedTuple):
 
 def ask_slurm(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@contextlib.contextmanager
+def outside_any_job() -> Iterator[None]:
+    """The driver may be a job itself, whose variables a new one must not inherit."""
+    site = {name: os.environ[name] for name in os.environ if name.startswith("SLURM_CONF")}
+    with submitit.helpers.clean_env():
+        os.environ.update(site)
+        yield
 
 
 def job_name(job: Job) -> str:
@@ -156,7 +165,7 @@ class Slurm:
             additional_parameters={"requeue": True},
         )
         try:
-            with submitit.helpers.clean_env():  # The driver may be a job itself.
+            with outside_any_job():
                 submitted = executor.submit(work, *inputs)
         except submitit.core.utils.FailedJobError as error:
             raise UsageError(f"Slurm refused the job: {' '.join(str(error).split())}.") from error

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import SCRIPTED, SMALL, jitrl, metrics, read, started, starts, wait_until
+from helpers import SCRIPTED, SMALL, metrics, read, started, starts, wait_until
 from one_node_slurm import one_node_slurm, slurm
 
 pytestmark = pytest.mark.skipif(
@@ -83,6 +83,7 @@ def test_a_killed_driver_s_job_is_taken_over_and_an_interrupt_cancels_it():
         ("--memory-per-run 1T", 1, "Slurm refused the job"),
     ],
 )
-def test_a_request_that_cannot_be_met_gets_a_sentence(flags, status, words, capsys):
-    assert jitrl(f"{RUN} --algorithms {SCRIPTED} --env-ids A {flags}") == status
-    assert words in capsys.readouterr().err
+def test_a_request_that_cannot_be_met_gets_a_sentence(flags, status, words):
+    with driver(f"--algorithms {SCRIPTED} --env-ids A {flags}") as process:
+        assert words in process.stdout.read()
+        assert process.wait() == status
