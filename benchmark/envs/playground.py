@@ -31,7 +31,7 @@ try:
         from mujoco_playground import dm_control_suite, locomotion, registry
 
         from .robot_meshes import use_installed_meshes
-except ModuleNotFoundError as error:
+except ImportError as error:
     raise ImportError(f'{error}: run pip install ".[playground]"') from error
 
 # MuJoCo's state, from which a step derives everything else.

@@ -103,7 +103,7 @@ class RecurrentFlags(PPOFlags):
     memory_size: Count = 256
     shared_memory: bool = False  # the critic reads the actor's LSTM, and has none of its own
     orthogonal_init: bool = True
-    use_sde: bool = False  # state-dependent exploration, drawn anew every 8 steps
+    sde_steps: Count | None = None  # explore by the state, with noise that is kept for so long
 
     def network(self) -> Record:
         return super().network() | {
@@ -114,7 +114,8 @@ class RecurrentFlags(PPOFlags):
         }
 
     def model_arguments(self) -> Record:
-        return super().model_arguments() | {"use_sde": self.use_sde, "sde_sample_freq": 8}
+        noise = {"use_sde": bool(self.sde_steps), "sde_sample_freq": self.sde_steps or -1}
+        return super().model_arguments() | noise
 
 
 @dataclasses.dataclass(frozen=True)

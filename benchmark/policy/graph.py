@@ -77,6 +77,20 @@ def assemble(policy: Policy, inputs: list[Input], feed: dict[str, Any]) -> tuple
     )
 
 
+def without_empty_arrays(traced: Any) -> Any:
+    """A policy that sees only images joins them to an empty vector, which ONNX cannot shape."""
+    jaxpr = traced.jaxpr
+    needed = set(map(id, jaxpr.outvars))
+    equations = []
+    for equation in reversed(jaxpr.eqns):
+        if equation.primitive.name == "concatenate":
+            equation = equation.replace(invars=[each for each in equation.invars if each.aval.size])
+        if needed & set(map(id, equation.outvars)):
+            needed |= set(map(id, equation.invars))
+            equations.append(equation)
+    return traced.replace(jaxpr=jaxpr.replace(eqns=equations[::-1]))
+
+
 def convert_core(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelProto:
     """From 32-bit leaves, already moved to their origins, to actions in 32 bits and any memory."""
     flags = dataclasses.replace(policy.flags, observation_origin={})
@@ -99,7 +113,7 @@ def convert_core(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelP
     # Traced first and for one observation, so that the file's code may use len() and any library.
     shapes = [jax.ShapeDtypeStruct(each.space.shape, each.inner_type) for each in inputs]
     with jax.disable_jit(bool(policy.memory_size)):  # which unrolls a scan over the single step
-        traced = jax.make_jaxpr(play_one)(*shapes)
+        traced = without_empty_arrays(jax.make_jaxpr(play_one)(*shapes))
 
     def play(*leaves: jax.Array) -> list[jax.Array]:
         return jax.vmap(jax.extend.core.jaxpr_as_fun(traced))(*leaves)

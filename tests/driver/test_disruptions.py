@@ -43,13 +43,19 @@ def test_a_signal_to_every_process_saves_every_seed(number):
         assert int(checkpoints(folder)[-1].stem[5:]) == metrics(folder)[-1]["step"] > 0
 
 
+def is_past(moment):
+    return steps_logged() >= moment and any(map(checkpoints, folders()))
+
+
 def disrupt(choose, kind, driver):
     with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
         if kind == "signal":
             number = choose.choice([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGKILL])
             choose.choice(family_of(driver)).send_signal(number)
         elif kind == "full disk":
-            choose.choice(family_of(driver)[1:]).rlimit(resource.RLIMIT_FSIZE, (100, 100))
+            choose.choice(family_of(driver)[1:] or family_of(driver)).rlimit(
+                resource.RLIMIT_FSIZE, (100, 100)
+            )
         time.sleep(0.3)
         driver.kill()
 
@@ -62,7 +68,7 @@ def test_whatever_befalls_a_grid_repeating_the_command_finishes_it(seed, sharing
     for kind in choose.sample(["signal", "full disk", "damage"], 3):
         moment = steps_logged() + choose.randrange(4, 40)
         with started("-m", "jitrl", *shlex.split(command)) as driver:
-            while steps_logged() < moment and driver.poll() is None:
+            while not is_past(moment) and driver.poll() is None:
                 time.sleep(0.01)
             family = family_of(driver) if driver.poll() is None else []
             if family:

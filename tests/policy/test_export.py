@@ -139,7 +139,7 @@ def test_a_full_disk_or_a_signal_leaves_no_file_and_no_worker():
     [
         ("ppo_recurrent", f"--env-id rich_envs:Gate {kwargs(parts=[3, 5])}"),
         ("dppo", f"--env-id rich_envs:Gate {kwargs(where='observation')} --actor-keys noise"),
-        ("ppo", "--env-id rich_envs:Studio --actor-keys camera joints --frame-stack 2"),
+        ("ppo", "--env-id rich_envs:Studio --actor-keys camera --frame-stack 2"),
         ("sac", "--env-id rich_envs:Studio --frame-stack 2"),
     ],
 )

@@ -145,5 +145,8 @@ def test_an_iteration_on_a_jax_environment_never_calls_the_host(name):
 def test_an_evaluation_is_compiled_once_though_a_state_starts_from_python_s_numbers():
     flags = ppo.Flags(env_id="rich_envs:JaxTally", env_backend="jax", hidden_sizes=())
     env = ppo.make_evaluation_env(flags)
-    reports = ppo.evaluate(flags, ppo.init_agent(flags, env, jax.random.PRNGKey(0)), env=env)
-    assert reports[0]["length"] == 50 and ppo.compiled_play(env)._cache_size() == 1
+    agent, seeds = ppo.init_agent(flags, env, jax.random.PRNGKey(0)), np.zeros(20, int)
+    playing, _ = ppo.compiled_play(env)(agent, ppo.start_playing(env), seeds)
+    with jax.no_tracing():
+        _, played = ppo.compiled_play(env)(agent, playing, seeds)
+    assert played.report["length"].max() == 40

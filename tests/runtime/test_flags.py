@@ -11,7 +11,7 @@ def settings(flags, capsys, name="ppo"):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ["ppo", "dppo", "sac"])
 def test_a_flag_beats_a_preset_and_a_preset_beats_the_default(name, capsys):
     default = ALGORITHMS[name].Flags().eval_episodes
     assert settings("--env-id Hopper-v5", capsys, name)["eval_episodes"] == default

@@ -170,10 +170,10 @@ def test_an_environment_s_own_process_may_live_in_a_worker_and_ends_with_the_run
     assert all(not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)) for pid in children)
 
 
-def test_an_action_mask_gets_one_warning_and_the_first_line_says_what_is_seen(capsys):
+def test_the_first_line_says_what_is_seen_and_continuous_actions_have_no_mask(capsys):
     odd("Masked-v0")
-    output, errors = capsys.readouterr()
-    assert errors.count("action_mask is ignored") == 1
+    output = capsys.readouterr().out
+    assert "masked by" not in output
     for words in ("gymnasium", "a vector of 1", "actions in Box(-1.0, 1.0", "no episode limit"):
         assert words in output.splitlines()[0]
 
