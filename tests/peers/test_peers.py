@@ -43,9 +43,12 @@ def test_a_peer_trains_under_the_driver(library, algorithm, flags):
     assert any(key.startswith("loss/") for row in metrics(folder) for key in row)
 
 
-def test_every_script_accepts_the_peers_suite(capsys):
-    assert jitrl("run --suite peers --dry-run") == 0
-    assert "sbx_sac.py" in capsys.readouterr().out
+@pytest.mark.parametrize("suite", ["peers", "masks", "cameras", "memory"])
+def test_every_script_accepts_its_suite(suite, capsys):
+    if suite == "memory":
+        pytest.importorskip("popgym")
+    assert jitrl(f"run --suite {suite} --dry-run") == 0
+    assert "sb3_" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

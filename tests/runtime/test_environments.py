@@ -142,11 +142,9 @@ def test_an_iteration_on_a_jax_environment_never_calls_the_host(name):
     assert "custom_call" in lowered("--env-id tiny_envs:Counter-v0")
 
 
-def test_an_evaluation_is_compiled_once_though_a_state_starts_from_python_s_numbers():
+def test_an_evaluation_is_traced_once_though_a_state_starts_from_python_s_numbers(monkeypatch):
+    traces, play_steps = [], ppo.play_steps
+    monkeypatch.setattr(ppo, "play_steps", lambda *inputs: traces.append(1) or play_steps(*inputs))
     flags = ppo.Flags(env_id="rich_envs:JaxTally", env_backend="jax", hidden_sizes=())
-    env = ppo.make_evaluation_env(flags)
-    agent, seeds = ppo.init_agent(flags, env, jax.random.PRNGKey(0)), np.zeros(20, int)
-    playing, _ = ppo.compiled_play(env)(agent, ppo.start_playing(env), seeds)
-    with jax.no_tracing():
-        _, played = ppo.compiled_play(env)(agent, playing, seeds)
-    assert played.report["length"].max() == 40
+    agent = ppo.init_agent(flags, ppo.make_evaluation_env(flags), jax.random.PRNGKey(0))
+    assert ppo.evaluate(flags, agent)[0]["length"] == 50 and traces == [1]
