@@ -59,7 +59,7 @@ def time_simulator(settings: str, seconds: float, script: Path) -> float:
 def after_warm_up(rows: list[Record], info_keys: Sequence[str] = ()) -> list[Record]:
     """From the first row that shows an update: the time until then is compilation and filling."""
     before = {"step", "time", *(f"train/{name}" for name in [*ROLLOUT_METRICS, *info_keys])}
-    is_updated = [bool(row.keys() - before) for row in rows]
+    is_updated = [row["step"] > 0 and bool(row.keys() - before) for row in rows]
     return rows[is_updated.index(True) :] if any(is_updated) else []
 
 

@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import helpers
 import jax
 import jitrl
 import numpy as np
 import pytest
-from helpers import edited, read, run
+from helpers import SMALL, edited, read, run
 from jitrl.algos import ppo_recurrent
 
 KEY = jax.random.PRNGKey(0)
@@ -123,3 +124,14 @@ def test_a_copy_can_swap_in_a_cell_whose_memory_is_a_tuple():
     assert run(module, f"{flags} --total-timesteps 32 --run-dir run") == 0
     policy = jitrl.load_policy("run", script="mine.py")
     assert policy.step([1.0], None)[1].shape == (1 + 2 * 4,)
+
+
+def test_seeds_train_together_and_are_played_under_another_condition():
+    task = f"--env-ids rich_envs:JaxNoise --env-backend jax {SMALL['ppo_recurrent']}"
+    grid = "--seeds 1 2 --seeds-per-process 2 --total-timesteps 32 --out grid"
+    assert helpers.jitrl(f"run --algorithms ppo_recurrent {task} {grid}") == 0
+    assert helpers.jitrl("evaluate grid --eval-sample") == 0
+    assert [row["finished"] or row["condition"] for row in helpers.summary()] == [
+        "2",
+        "sample=True",
+    ]

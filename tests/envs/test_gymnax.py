@@ -1,5 +1,8 @@
 """Real gymnax, which holds back other libraries and so has an environment of its own in CI."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from helpers import ALGORITHMS, jitrl, kwargs, play, read, run, train
@@ -42,3 +45,12 @@ def test_rejax_learns_under_the_driver(copies):
     flags = f"--env-ids CartPole-v1 --total-timesteps 40000 --learning-rate 1e-3 --copies {copies}"
     assert jitrl(f"run --algorithms rejax_ppo {flags} --normalise-returns --out grid") == 0
     assert read("grid/CartPole-v1/rejax_ppo/seed_1/result.json")["eval_return_mean"] > 100
+
+
+def test_the_quick_measurement_of_a_device_has_many_seeds_beside_rejax():
+    small = "--total-timesteps 64 --hidden-sizes 8 --eval-max-episode-steps 5"
+    command = "gpu --quick --device cpu --seeds-together 2 --duration 0.2 --time-budget 5m"
+    assert jitrl(f"{command} {small}") == 0
+    page = Path("runs/cpu-quick/results.md").read_text()
+    assert len(re.findall(r"together \| (ppo|rejax_ppo) \| [\d,]+ \|", page)) == 2
+    assert "mujoco_playground is not installed" in page and "## Throughput" not in page
