@@ -131,7 +131,5 @@ def test_seeds_train_together_and_are_played_under_another_condition():
     grid = "--seeds 1 2 --seeds-per-process 2 --total-timesteps 32 --out grid"
     assert helpers.jitrl(f"run --algorithms ppo_recurrent {task} {grid}") == 0
     assert helpers.jitrl("evaluate grid --eval-sample") == 0
-    assert [row["finished"] or row["condition"] for row in helpers.summary()] == [
-        "2",
-        "sample=True",
-    ]
+    rows = [(row["finished"], row["condition"]) for row in helpers.summary()]
+    assert rows == [("2", ""), ("2", "sample=True")]
