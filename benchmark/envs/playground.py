@@ -39,7 +39,7 @@ INTEGRATED = ("time", "qpos", "qvel", "act", "ctrl", "qacc_warmstart", "mocap_po
 DATA_OPTIONS = ("impl", "naconmax", "naccdmax", "njmax")  # of a config, for MuJoCo's workspace
 # By the start of a task's name
 HUMANOIDS = ("Apollo", "Berkeley", "G1", "H1", "Op3", "T1")
-WITH_PRIVILEGED_STATE = ("Aero", "Apollo", "Berkeley", "G1", "Go1", "Leap", "Spot", "T1")
+WITH_PRIVILEGED_STATE = ("Aero", "Apollo", "Berkeley", "G1", "Go1", "Leap", "SpotFlat", "T1")
 
 
 def dotted(table: dict[str, Any], start: str = "") -> dict[str, Any]:

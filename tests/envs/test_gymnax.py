@@ -52,5 +52,5 @@ def test_the_quick_measurement_of_a_device_has_many_seeds_beside_rejax():
     command = "gpu --quick --device cpu --seeds-together 2 --duration 0.2 --time-budget 5m"
     assert jitrl(f"{command} {small}") == 0
     page = Path("runs/cpu-quick/results.md").read_text()
-    assert len(re.findall(r"together \| (ppo|rejax_ppo) \| [\d,]+ \|", page)) == 2
+    assert len(re.findall(r"together \| (ppo|rejax\\_ppo) \| [\d,]+ \|", page)) == 2
     assert "mujoco_playground is not installed" in page and "## Throughput" not in page

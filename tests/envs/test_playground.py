@@ -1,6 +1,7 @@
 """MuJoCo Playground against its raw tasks."""
 
 import csv
+import inspect
 import json
 from pathlib import Path
 
@@ -102,8 +103,17 @@ def test_a_humanoid_and_an_arm_load_with_no_download_and_step_as_the_raw_task(na
     expected = jax.jit(lambda key: task.raw.step(task.raw.reset(key), action))(KEYS[0])
     for ours, raw in zip(*map(jax.tree.leaves, (observation, expected.obs)), strict=True):
         np.testing.assert_allclose(ours, raw, rtol=2e-3, atol=2e-3)
-    assert reward == pytest.approx(expected.reward, rel=1e-3, abs=1e-4)
+    np.testing.assert_allclose(reward, expected.reward, rtol=1e-3, atol=1e-4)
     assert ("actor_keys" in task.default_flags) == isinstance(observation, dict)
+
+
+def test_the_actor_is_kept_to_the_state_wherever_a_task_has_a_privileged_one():
+    robots = playground.registry.locomotion._envs | playground.registry.manipulation._envs
+    for name, maker in robots.items():
+        raw_class = getattr(maker, "func", maker)
+        source = "".join(map(inspect.getsource, raw_class.__mro__[:2]))
+        is_kept = "actor_keys" in playground.TASKS[name].default_flags
+        assert is_kept == ("privileged_state" in source), name
 
 
 def test_go1_trains_with_a_privileged_critic_and_randomisation(no_download, capsys):
@@ -136,7 +146,7 @@ def test_a_mistake_gets_a_sentence(flags, words, capsys):
 def test_brax_trains_under_the_driver():
     small = "--num-envs 4 --rollouts 1 --num-minibatches 2 --update-epochs 1 --num-steps 5"
     small += " --hidden-sizes 8 --total-timesteps 20 --eval-every-steps 20 --eval-episodes 1"
-    task = "--env-ids playground/PendulumSwingup"
+    task = "--env-ids playground/PendulumSwingup --resets-per-eval 1"
     assert helpers.jitrl(f"run --algorithms brax_ppo {task} {small} --out grid") == 0
     (path,) = Path("grid").glob("*/*/*/metrics.jsonl")
     rows = [json.loads(line) for line in path.read_text().splitlines()]
