@@ -775,7 +775,7 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 da1f0a893d72
+# Checksums: 0ce66045b8ba 20bf0e435d11 ef7a956bc97d
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -1626,6 +1626,11 @@ def evaluation_flags(flags: Flags) -> Flags:
         env_kwargs=inherited | flags.eval_env_kwargs,
         num_envs=min(flags.eval_num_envs, flags.eval_episodes),
     )
+
+
+def is_scored_elsewhere(flags: Flags) -> bool:
+    scoring = evaluation_flags(flags)
+    return (scoring.env_id, scoring.env_backend) != (flags.env_id, flags.env_backend)
 
 
 def derive_seed(seed: int, *purpose: int) -> int:
@@ -5617,6 +5622,8 @@ class TrainingRun:
         self.summary: IterationSummary | None = None  # of the last iteration
         self.learning: Metrics = {}  # of the last iteration that updated the learner
         self.counted: set[str] = set()  # for `average_reports`
+        # What training's task reports says nothing of another's, which may have no successes.
+        self.counted_in_evaluation = set() if is_scored_elsewhere(self.flags) else self.counted
         self.broken_endings = int(logger.last_row.get("train/non_finite_endings", 0))
         self.final_episodes: list[Metrics] = []
         self.final_metrics: Metrics = {}
@@ -5735,7 +5742,7 @@ class TrainingRun:
         episodes = evaluate(self.flags, self.learner.agent, video, env)
         metrics = {}
         if episodes:
-            metrics = announce_evaluation(episodes, step, self.counted)
+            metrics = announce_evaluation(episodes, step, self.counted_in_evaluation)
             self.logger.log(self.progress, metrics, video if self.flags.capture_video else None)
             score = metrics["eval/return"]
             self.checkpointer.save_if_best(self.checkpoint_tree(), self.progress, score)

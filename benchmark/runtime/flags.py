@@ -107,6 +107,11 @@ def evaluation_flags(flags: Flags) -> Flags:
     )
 
 
+def is_scored_elsewhere(flags: Flags) -> bool:
+    scoring = evaluation_flags(flags)
+    return (scoring.env_id, scoring.env_backend) != (flags.env_id, flags.env_backend)
+
+
 def derive_seed(seed: int, *purpose: int) -> int:
     """Environments are seeded in a row, so seeds n and n + 1 would share most of their streams."""
     sequence = np.random.SeedSequence(seed, spawn_key=purpose)

@@ -20,6 +20,7 @@ from .errors import RunError, UsageError, require
 from .evaluation import evaluate
 from .faults import EnvironmentFailed, EnvironmentMisused
 from .files import Record
+from .flags import is_scored_elsewhere
 from .logger import MetricsLogger
 from .process import STOP_REQUEST, say
 from .program import CallResult, IterationSummary, Program
@@ -87,6 +88,8 @@ class TrainingRun:
         self.summary: IterationSummary | None = None  # of the last iteration
         self.learning: Metrics = {}  # of the last iteration that updated the learner
         self.counted: set[str] = set()  # for `average_reports`
+        # What training's task reports says nothing of another's, which may have no successes.
+        self.counted_in_evaluation = set() if is_scored_elsewhere(self.flags) else self.counted
         self.broken_endings = int(logger.last_row.get("train/non_finite_endings", 0))
         self.final_episodes: list[Metrics] = []
         self.final_metrics: Metrics = {}
@@ -205,7 +208,7 @@ class TrainingRun:
         episodes = evaluate(self.flags, self.learner.agent, video, env)
         metrics = {}
         if episodes:
-            metrics = announce_evaluation(episodes, step, self.counted)
+            metrics = announce_evaluation(episodes, step, self.counted_in_evaluation)
             self.logger.log(self.progress, metrics, video if self.flags.capture_video else None)
             score = metrics["eval/return"]
             self.checkpointer.save_if_best(self.checkpoint_tree(), self.progress, score)

@@ -125,6 +125,14 @@ def test_episodes_are_logged_only_once_they_end_with_their_info():
     assert (rows[-1]["eval/return"], rows[-1]["eval/height"]) == (4, 7)
 
 
+def test_a_simulator_that_reports_no_success_gets_no_rate_from_the_one_trained_on():
+    task = "--env-id BipedalWalker-v3 --env-backend jax --eval-env-backend envpool"
+    flags = "--total-timesteps 1600 --eval-episodes 1 --eval-max-episode-steps 5"
+    last = metrics(train("ppo", f"{task} {flags}"))[-1]
+    assert last["train/success_rate"] == 0  # It falls.
+    assert "eval/return" in last and "eval/success_rate" not in last
+
+
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_an_iteration_on_a_jax_environment_never_calls_the_host(name):
     def lowered(source):
