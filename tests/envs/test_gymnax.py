@@ -53,4 +53,5 @@ def test_the_quick_measurement_of_a_device_has_many_seeds_beside_rejax():
     assert jitrl(f"{command} {small}") == 0
     page = Path("runs/cpu-quick/results.md").read_text()
     assert len(re.findall(r"together \| (ppo|rejax\\_ppo) \| [\d,]+ \|", page)) == 2
-    assert "mujoco_playground is not installed" in page and "## Throughput" not in page
+    assert r"mujoco\_playground is not installed" in page
+    assert "## Throughput" not in page
