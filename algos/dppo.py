@@ -66,6 +66,7 @@ class Settings:
     hidden_sizes: tuple[Count, ...] = (64, 64)  # layer widths of the actor, and of the critic
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # of the hidden layers
     initial_log_std: Number = -0.5  # of continuous actions, whose range is -1 to 1
+    noise_floor: Fraction = 0.3  # keep this share of that noise, or a long run forgets rare states
     normalise_observations: bool = True  # by their running mean and deviation
     normalise_returns: bool = True  # divide rewards by the running deviation of the return
     reward_clip: Positive | None = None  # train on rewards within plus or minus this
@@ -477,6 +478,8 @@ def ppo_loss(
     loss = policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy
     if isinstance(policy, Gaussian):
         loss += settings.action_penalty * mean(jnp.sum(policy.mean**2, axis=-1))
+        lowest_log_std = settings.initial_log_std + jnp.log(settings.noise_floor)
+        loss += mean(jnp.sum(nn.relu(lowest_log_std - policy.log_std) ** 2, axis=-1))
     return loss, {
         "loss/policy": policy_loss,
         "loss/value": value_loss,
@@ -838,7 +841,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A stored run that lacks one of these settings behaved as it does with this value.
-LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
+LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0, noise_floor=0.0)
 
 # /// script
 # requires-python = ">=3.11"

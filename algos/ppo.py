@@ -2,8 +2,9 @@
 
 Schulman et al., 2017 (arXiv 1707.06347), with generalised advantage estimation (arXiv 1506.02438).
 Departures from the paper: observations, rewards and advantages are normalised, gradients are
-clipped, and a time limit is bootstrapped. Options add a KL target for the learning rate, a clip on
-rewards and a penalty on large actions. Illegal actions are masked as in arXiv 2006.14171.
+clipped, a time limit is bootstrapped, and the noise of continuous actions has a floor. Options add
+a KL target for the learning rate, a clip on rewards and a penalty on large actions. Illegal actions
+are masked as in arXiv 2006.14171.
 
     python ppo.py --env-id BipedalWalker-v3
     python ppo.py --env-id HalfCheetah-v5 --time-budget 10m --run-dir runs/cheetah
@@ -59,6 +60,7 @@ class Settings:
     hidden_sizes: tuple[Count, ...] = (64, 64)  # layer widths of the actor, and of the critic
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # of the hidden layers
     initial_log_std: Number = -0.5  # of continuous actions, whose range is -1 to 1
+    noise_floor: Fraction = 0.3  # keep this share of that noise, or a long run forgets rare states
     normalise_observations: bool = True  # by their running mean and deviation
     normalise_returns: bool = True  # divide rewards by the running deviation of the return
     reward_clip: Positive | None = None  # train on rewards within plus or minus this
@@ -395,6 +397,8 @@ def ppo_loss(
     loss = policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy
     if isinstance(policy, Gaussian):
         loss += settings.action_penalty * mean(jnp.sum(policy.mean**2, axis=-1))
+        lowest_log_std = settings.initial_log_std + jnp.log(settings.noise_floor)
+        loss += mean(jnp.sum(nn.relu(lowest_log_std - policy.log_std) ** 2, axis=-1))
     return loss, {
         "loss/policy": policy_loss,
         "loss/value": value_loss,
@@ -731,7 +735,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A stored run that lacks one of these settings behaved as it does with this value.
-LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0)
+LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0, noise_floor=0.0)
 
 # /// script
 # requires-python = ">=3.11"

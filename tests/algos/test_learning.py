@@ -63,6 +63,19 @@ def test_the_best_arm_is_found_whatever_all_arms_pay(name, base):
     assert read(folder / "result.json")["eval_return_mean"] == base + 1
 
 
+@pytest.mark.parametrize("name", ["ppo", "dppo", "ppo_recurrent"])
+def test_noise_stays_near_its_floor_where_less_would_always_pay(name):
+    task = "--env-id tiny_envs:Aim --env-backend jax --num-envs 16 --total-timesteps 32000"
+    flags = f"{task} --learning-rate 0.02 --initial-log-std -1"
+
+    def deviation(folder):
+        return np.exp(load(name, folder)[2].weights["params"]["log_std"][0])
+
+    assert 0.15 < deviation(train(name, flags, "floored")) / np.exp(-1) < 0.3
+    if name == "ppo":
+        assert deviation(train(name, f"{flags} --noise-floor 0", "free")) / np.exp(-1) < 0.1
+
+
 @pytest.mark.parametrize(
     ("name", "observations", "actions", "best"),
     [

@@ -26,13 +26,13 @@ def test_advantages_equal_the_forward_sum_of_td_errors(lambda_):
 def test_loss_equals_numpy_on_the_valid_steps_alone():
     random = np.random.default_rng(1)
     mean, action = random.normal(size=(2, 50, 3))
-    log_std, valid = np.array([-0.5, 0, 0.3]), random.random(50) < 0.8
+    log_std, valid = np.array([-2, 0, 0.3]), random.random(50) < 0.8
     value, target, advantage, shift = random.normal(size=(4, 50))
     log_probability = scipy.stats.norm.logpdf(action, mean, np.exp(log_std)).sum(axis=1)
     advantage[~valid] = target[~valid] = 1e6
     advantages = ppo.standardise_advantages(ppo.Environment, advantage, valid)
     batch = ppo.Batch(None, None, action, log_probability - 0.3 * shift, advantages, target, valid)
-    settings = ppo.Settings(ent_coef=0.03, vf_coef=0.7, action_penalty=0.1)
+    settings = ppo.Settings(ent_coef=0.03, vf_coef=0.7, action_penalty=0.1, noise_floor=0.5)
 
     loss, parts = ppo.ppo_loss(settings, ppo.Gaussian(mean, log_std), value, batch)
 
@@ -41,6 +41,7 @@ def test_loss_equals_numpy_on_the_valid_steps_alone():
     squared_error = np.mean((value - target)[valid] ** 2)
     entropy = scipy.stats.norm.entropy(scale=np.exp(log_std)).sum()
     penalty = 0.1 * np.mean(np.linalg.norm(mean[valid], axis=1) ** 2)
+    penalty += np.log(0.5 * np.exp(-0.5) / np.exp(-2)) ** 2  # Only the first is below the floor.
     expected = -objective + 0.35 * squared_error - 0.03 * entropy + penalty
     assert loss == pytest.approx(expected, abs=1e-4)
     assert parts["loss/clip_fraction"] == pytest.approx(np.mean(abs(ratio - 1) > 0.2))

@@ -194,6 +194,13 @@ class Lottery(JaxCounter):
         return state, 10.0 * jax.random.bernoulli(key, 0.25), jnp.bool(True)
 
 
+class Aim(Lottery):
+    """One step, which costs the squared distance from 0.5. The less noise, the better."""
+
+    def advance(self, key, state, action):
+        return state, -((action[0] - 0.5) ** 2), jnp.bool(True)
+
+
 class Arms(Lottery):
     """One step, in one of two states. All 8 arms pay `base`, and the state's own pays 1 more."""
 
