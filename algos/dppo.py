@@ -4,7 +4,8 @@ Schneider et al., "Learning Risk-Aware Quadrupedal Locomotion using Distribution
 Learning", 2023. The critic predicts quantiles of the return, trained on SR(lambda) targets (Nam et
 al., arXiv 2105.11366), and advantages use a risk measure of them as the value. Departures from the
 paper: the critic's loss is quantile regression, which on sorted quantiles is its energy distance up
-to a scale and a constant; there is no recurrence; and those that ppo.py lists.
+to a scale and a constant, plus the squared error of their mean; there is no recurrence; and those
+that ppo.py lists.
 
     python dppo.py --env-id BipedalWalker-v3
     python dppo.py --risk-measure wang --risk-range -1 1 --run-dir runs/any-risk
@@ -53,6 +54,7 @@ class Settings:
     value_lambda: Fraction = 0.95  # the same for the critic's targets: the lambda of SR(lambda)
     num_quantiles: Count = 32  # quantiles of the return that the critic predicts
     huber_kappa: NonNegative = 0.0  # smooth the quantile loss this far, which pulls the tails in
+    mean_coef: NonNegative = 1.0  # weight of the error of the quantiles' mean, for rare outcomes
     risk_measure: Literal["neutral", "cvar", "wang", "percentile"] = "neutral"  # of the quantiles
     risk_level: Number | None = None
     """cvar, percentile: in (0, 1], lower is more cautious; wang: above 0 is cautious, below bold.
@@ -473,6 +475,9 @@ def ppo_loss(
     clipped_ratio = jnp.clip(ratio, 1 - settings.clip_coef, 1 + settings.clip_coef)
     policy_loss = -mean(jnp.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage))
     value_loss = mean(quantile_loss(quantiles, batch.target_samples, settings.huber_kappa))
+    # A fall that is rarer than the lowest quantile moves none of them, but it does move the mean.
+    mean_error = quantiles.mean(axis=-1) - batch.target_samples.mean(axis=-1)
+    value_loss += settings.mean_coef * 0.5 * mean(mean_error**2)
     entropy = mean(policy.entropy())
 
     loss = policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy
@@ -725,7 +730,10 @@ def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **
 # or device. Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     # Without these two, a long run's mean action drifts past its bounds in states seldom seen.
-    "classic_control": dict(ent_coef=0.01, action_penalty=0.01),
+    "classic_control": dict(ent_coef=0.01, action_penalty=0.01, initial_log_std=0.0),
+    "box2d": dict(
+        gamma=0.997, gae_lambda=0.97, ent_coef=0.005, action_penalty=0.01, num_quantiles=16
+    ),
     "toy_text": dict(ent_coef=0.03, update_epochs=4, learning_rate=1e-3, gamma=0.98),
     "gym": dict(learning_rate=3e-4, hidden_sizes=(128, 128), initial_log_std=-1.0),
     "mujoco": dict(action_penalty=0.01),
@@ -776,7 +784,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=1_300_000,
+        total_timesteps=850_000,
         num_envs=64,
         num_steps=64,
         num_minibatches=16,
@@ -841,7 +849,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # A stored run that lacks one of these settings behaved as it does with this value.
-LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0, noise_floor=0.0)
+LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0, noise_floor=0.0, mean_coef=0.0)
 
 # /// script
 # requires-python = ">=3.11"

@@ -619,7 +619,8 @@ def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **
 # or device. Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     # Without these two, a long run's mean action drifts past its bounds in states seldom seen.
-    "classic_control": dict(ent_coef=0.01, action_penalty=0.01),
+    "classic_control": dict(ent_coef=0.01, action_penalty=0.01, initial_log_std=0.0),
+    "box2d": dict(gamma=0.997, gae_lambda=0.97, ent_coef=0.005, action_penalty=0.01),
     "toy_text": dict(ent_coef=0.03, update_epochs=4, learning_rate=1e-3, gamma=0.98),
     "gym": dict(learning_rate=3e-4, hidden_sizes=(128, 128), initial_log_std=-1.0),
     "mujoco": dict(action_penalty=0.01),
@@ -670,7 +671,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=1_300_000,
+        total_timesteps=850_000,
         num_envs=64,
         num_steps=64,
         num_minibatches=16,

@@ -91,6 +91,17 @@ def test_learns_the_tails_of_a_skewed_return():
     assert metrics(folder)[-1]["train/return_spread"] == pytest.approx(4.3, abs=0.4)
 
 
+@pytest.mark.parametrize(("flags", "least", "most"), [("", 0.3, 0.7), ("--mean-coef 0", -0.1, 0.1)])
+def test_an_outcome_too_rare_for_any_quantile_still_counts_in_the_value(flags, least, most):
+    """It is worth 0.5, and each of the 15 true quantiles is 0."""
+    task = """--env-id tiny_envs:Lottery --env-kwargs '{"chance": 0.01, "prize": 50}'"""
+    flags, env, agent = load(
+        "dppo", train("dppo", f"{LEARNING} {task} {flags} --no-normalise-returns")
+    )
+    _, quantiles = dppo.predict(flags, env, agent, np.zeros((1, 1)), np.zeros(1))
+    assert least < quantiles.mean() < most
+
+
 ROADS = f"{LEARNING} --env-id tiny_envs:TwoRoads --gae-lambda 0 --eval-episodes 40"
 
 

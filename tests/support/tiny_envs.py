@@ -185,13 +185,14 @@ class JaxCounter:
 
 
 class Lottery(JaxCounter):
-    """One step, which pays 10 with probability 0.25 and otherwise nothing."""
+    """One step, which pays a prize by chance, and otherwise nothing."""
 
-    def __init__(self):
+    def __init__(self, chance=0.25, prize=10.0):
         super().__init__(ending="terminated")
+        self.chance, self.prize = chance, float(prize)
 
     def advance(self, key, state, action):
-        return state, 10.0 * jax.random.bernoulli(key, 0.25), jnp.bool(True)
+        return state, self.prize * jax.random.bernoulli(key, self.chance), jnp.bool(True)
 
 
 class Aim(Lottery):
