@@ -5,7 +5,8 @@ Haarnoja et al., 2018 (arXiv 1812.05905), whose equation numbers are used below.
 - Observations and the critics' layers are normalised, and weights decay (Simba, 2410.09754).
 - Rewards are scaled by the returns seen so far, and learning rates anneal (SimbaV2, 2502.15280).
 - Exploration noise is held for a random number of steps (ez-greedy, 2006.01782; FlashSAC).
-- DeepMind Control, where no episode ends in a fall, has one critic and not two (Simba).
+- DeepMind Control, where no episode ends in a fall, has one critic and not two (Simba). Its target
+  entropy falls as the budget is spent.
 - Steps and updates come in bursts, so that each burst is one call of compiled code.
 Tasks with goals or cameras add hindsight replay or DrQ. Each has a section, which you may skip.
 
@@ -68,6 +69,7 @@ class Settings:
     alpha: Positive = 0.01  # the temperature, or its starting value when it is learned
     autotune: bool = True  # learn the temperature
     target_entropy_scale: Number = 0.5  # aim at an entropy of minus this for each action
+    initial_entropy_scale: Number | None = None  # if given, the aim moves from this to that one
     hidden_sizes: tuple[Count, ...] = (128, 128)  # layer widths of the actor, and of each critic
     normalise_observations: bool = True  # by their running mean and deviation
     reward_clip: Positive | None = None  # train on rewards within plus or minus this
@@ -412,13 +414,16 @@ def actor_loss(q: Array, log_probability: Array, alpha: Array, valid: Array) -> 
     return masked_mean(alpha * log_probability - q.min(axis=0), valid)
 
 
-def temperature_loss(log_temperature: Array, entropy: Array, target_entropy: float) -> Array:
+def temperature_loss(log_temperature: Array, entropy: Array, target: Array | float) -> Array:
     """Equation 18, in log alpha: the temperature rises while the entropy is below its target."""
-    return log_temperature * (entropy - target_entropy)
+    return log_temperature * (entropy - target)
 
 
-def target_entropy(settings: Settings, env: Spaces) -> float:
-    return -settings.target_entropy_scale * env.action_size
+def target_entropy(settings: Settings, env: Spaces, spent: Array) -> Array | float:
+    """Given the share of the budget spent."""
+    first, final = settings.initial_entropy_scale, settings.target_entropy_scale
+    scale = final if first is None else first + spent * (final - first)
+    return -scale * env.action_size
 
 
 def learning_rates(settings: Settings, spent: Array) -> tuple[Array, Array]:
@@ -662,11 +667,11 @@ def update_actor(
 
 
 def update_temperature(
-    settings: Settings, env: Spaces, rate: Array, learner: Learner, entropy: Array
+    settings: Settings, rate: Array, learner: Learner, entropy: Array, target: Array | float
 ) -> tuple[Learner, Metrics]:
     log_temperature, optimiser = learner.agent.log_temperature, learner.temperature_optimiser
     loss = jax.value_and_grad(temperature_loss)
-    value, gradient = loss(log_temperature, entropy, target_entropy(settings, env))
+    value, gradient = loss(log_temperature, entropy, target)
     if settings.autotune:
         log_temperature, optimiser = descend(log_temperature, gradient, optimiser, rate)
     agent = learner.agent._replace(log_temperature=log_temperature)
@@ -689,7 +694,8 @@ def update(
         learner, metrics = update_critics(settings, env, q_lr, learner, batch, noises[index])
     learner, actor_metrics = update_actor(settings, env, policy_lr, learner, batch, noises[-1])
     entropy = actor_metrics["loss/entropy"]
-    learner, temperature_metrics = update_temperature(settings, env, q_lr, learner, entropy)
+    target = target_entropy(settings, env, spent)
+    learner, temperature_metrics = update_temperature(settings, q_lr, learner, entropy, target)
     rates = {"train/policy_lr": policy_lr, "train/q_lr": q_lr}
     return learner._replace(key=key), metrics | actor_metrics | temperature_metrics | rates
 
@@ -827,9 +833,9 @@ def shift_at_random(images: tuple[Array, ...], most: int, key: Array) -> tuple[A
     """Each image moves by up to `most` pixels each way, and its edge fills the gap."""
 
     def shift(image: Array, key: Array) -> Array:
-        padded = jnp.pad(image, [(most, most), (most, most), (0, 0)], mode="edge")
-        top, left = jax.random.randint(key, (2,), 0, 2 * most + 1)
-        return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+        down, right = jax.random.randint(key, (2,), -most, most + 1)
+        image = image.take(jnp.arange(image.shape[0]) + down, axis=0, mode="clip")
+        return image.take(jnp.arange(image.shape[1]) + right, axis=1, mode="clip")
 
     return tuple(
         jax.vmap(shift)(batch, jax.random.split(jax.random.fold_in(key, camera), len(batch)))
@@ -904,8 +910,23 @@ PRESETS: dict[str, dict[str, Any]] = {
     "classic_control": dict(total_timesteps=60_000),
     "mujoco": dict(buffer_size=500_000),  # With a million rows, Humanoid would take over 2 GB.
     # Held noise teaches a cheetah to run on its back, and a short horizon a hopper to dive.
-    "gym": dict(noise_hold=1, alpha=0.1, n_step=2, gamma=0.993),
-    "dmc": dict(total_timesteps=250_000, action_repeat=2, num_critics=1, gamma=0.98),
+    "gym": dict(
+        noise_hold=1,
+        n_step=2,
+        gamma=0.993,
+        tau=0.05,
+        learning_rate=1e-3,
+        target_entropy_scale=1.0,
+    ),
+    # A quadruped needs much noise to find its feet, and a runner little to find its speed.
+    "dmc": dict(
+        total_timesteps=250_000,
+        action_repeat=3,
+        num_critics=1,
+        gamma=0.97,
+        initial_entropy_scale=0.0,
+        target_entropy_scale=1.0,
+    ),
     "BipedalWalker-v3": dict(
         total_timesteps=650_000,
         updates_per_step=0.125,
@@ -929,11 +950,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         buffer_size=100_000,
         learning_starts=1000,
         learning_rate=1e-3,
-        batch_size=64,
+        batch_size=128,
         hidden_sizes=(256, 256),
         log_every_steps=500,
     ),
-    "dmc images": dict(frame_stack=3, action_repeat=4, gamma=0.97),
+    "dmc images": dict(
+        frame_stack=3, action_repeat=4, initial_entropy_scale=None, target_entropy_scale=0.5
+    ),
     # After FlashSAC, and not yet measured: few large updates, which a GPU makes almost for free.
     "gpu": dict(batch_size=1024, hidden_sizes=(256, 256), learning_rate=1e-3),
     "envpool gpu": dict(num_envs=64),

@@ -79,14 +79,16 @@ def test_weights_decay_as_in_adamw():
     np.testing.assert_allclose(moved, weights + change, rtol=1e-5)
 
 
-def test_target_entropy_counts_every_action_dimension():
+@pytest.mark.parametrize(("initial", "target"), [(None, -3), (0.0, -0.75), (1.5, -7.5)])
+def test_target_entropy_counts_every_action_dimension_and_may_move(initial, target):
     flags = sac.Flags(
         env_id="tiny_envs:Spaces-v0",
         env_backend="gymnasium",
         num_envs=1,
         env_kwargs={"actions": "matrix"},
+        initial_entropy_scale=initial,
     )
-    assert sac.target_entropy(flags, sac.Environment(flags, 0)) == -3
+    assert sac.target_entropy(flags, sac.Environment(flags, 0), spent=0.25) == target
 
 
 @pytest.mark.parametrize("length", [12, 28, 60])

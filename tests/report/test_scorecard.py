@@ -39,7 +39,7 @@ def test_sac_is_left_out_exactly_where_actions_are_discrete():
 def test_deepmind_control_and_gym_mujoco_get_their_own_family_s_preset():
     first = [experiments(family)[0] for family in ("dmc", "mujoco")]
     dmc, gym = resolve_settings([[str(each.script), *each.arguments(1)] for each in first])
-    assert (dmc["action_repeat"], dmc["num_critics"], dmc["time_budget"]) == (2, 1, 120)
+    assert (dmc["action_repeat"], dmc["num_critics"], dmc["time_budget"]) == (3, 1, 120)
     assert (gym["action_repeat"], gym["num_critics"], gym["time_budget"]) == (1, 2, 300)
 
 
