@@ -755,6 +755,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         ent_coef=0.001,
         action_penalty=0.01,
         action_repeat=4,
+        noise_floor=0.0,  # No episode here ends in a fall.
     ),
     "robot": dict(
         total_timesteps=20_000_000,
@@ -791,13 +792,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         update_epochs=5,
         learning_rate=1e-3,
         gamma=0.993,
-        gae_lambda=0.85,
+        gae_lambda=0.92,
         clip_coef=0.3,
         ent_coef=0.006,
         initial_log_std=-0.1,
         action_penalty=0.01,
         reward_clip=3.0,
-        final_reward_clip=1000.0,
+        final_reward_clip=10_000.0,
         eval_episodes=100,
         eval_num_envs=50,
     ),
@@ -815,6 +816,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         ent_coef=0.023,  # With less noise it may stand still, or learn a gait that fails on Box2D.
         action_penalty=0.03,
         reward_clip=1.7,
+        final_reward_clip=1000.0,
         log_every_steps=50_000,
     ),
     "BipedalWalker-v3 jax gpu": dict(
