@@ -238,32 +238,48 @@ def observe(motion: Motion, contact: Array, jolts: Array, ground: Ground) -> Arr
     return jnp.concatenate([jnp.stack(hull), legs.reshape(10, -1), lidar])
 
 
+def joints_driven_by(actions: Array) -> Joints:
+    """actions: (joints, legs, envs). The sign sets a motor's way, and the size its torque."""
+    speeds = jnp.sign(actions) * MOTOR_SPEED
+    torques = MOTOR_TORQUE * jnp.abs(actions)
+    return Joints(AXES, LOWER_LIMIT, UPPER_LIMIT, speeds, torques)
+
+
+def judge(before: Motion, after: Motion, action: Array, ground: Ground) -> tuple[Array, Array]:
+    """The reward for a step, and whether the episode has terminated."""
+    x, _ = locate(turn(HULL_ORIGIN, after), after)
+    outline = stored(locate(turn(HULL_OUTLINE, after), after))
+    hull_gaps, _, _ = ground.clearance(*outline)
+    fell = total(hull_gaps < TOUCHING_GAP) | (x < 0)
+    effort = 0.00035 * MOTOR_TORQUE * total(jnp.abs(action))
+    reward = jnp.where(fell, FALL, potential(after) - potential(before) - effort)
+    return reward, fell | (x > FINISH_LINE)
+
+
 def simulate(heights: np.ndarray, state: State, action: Array) -> tuple[State, Array, Array, Array]:
     """One step of many environments, which lie along the last axis of every array."""
     ground = Ground(jnp.asarray(heights.ravel()), state.terrain * heights.shape[1])
-    before, action = state.motion, jnp.clip(action, -1, 1)
+    before = state.motion
+    action = jnp.clip(action, -1, 1)
     by_joint = action.reshape(2, 2, -1).swapaxes(0, 1)
-    speeds, torques = jnp.sign(by_joint) * MOTOR_SPEED, MOTOR_TORQUE * jnp.abs(by_joint)
-    joints = Joints(AXES, LOWER_LIMIT, UPPER_LIMIT, speeds, torques)
+    joints = joints_driven_by(by_joint)
     arms = turn(SHIN_POINTS, before)
     points = stored(locate(arms, before))
     contacts = stored(Contacts(*arms, *ground.clearance(*points)))
+
     motion, position, landed = advance(SKELETON, before, joints, contacts, FRICTION, DURATION)
     jolts = stored(landing_spins(motion, contacts, landed))
     position = jnp.where(state.time == 0, untangle(position, by_joint[1]), position)
     motion, landed = stored((move(SKELETON, motion, position), landed))
+    reward, terminated = judge(before, motion, action, ground)
 
-    x, _ = locate(turn(HULL_ORIGIN, motion), motion)
-    hull_gaps, _, _ = ground.clearance(*stored(locate(turn(HULL_OUTLINE, motion), motion)))
-    fell = total(hull_gaps < TOUCHING_GAP) | (x < 0)
-    effort = 0.00035 * MOTOR_TORQUE * total(jnp.abs(action))
-    reward = jnp.where(fell, FALL, potential(motion) - potential(before) - effort)
     landing_x, _ = locate(turn(SHIN_POINTS, motion), motion)
     edges = edges_under(jnp.where(landed, landing_x, points[0]), state.touched_edges)
     edges = stored(jnp.where(landed | (contacts.gap < TOUCHING_GAP), edges, -1))
     contact = stored(sense_contact(state.ground_contact, state.touched_edges, edges))
+
     state = State(motion, edges, contact, state.terrain, state.time + 1)
-    return state, observe(motion, contact, jolts, ground), reward, fell | (x > FINISH_LINE)
+    return state, observe(motion, contact, jolts, ground), reward, terminated
 
 
 def shoved(state: State, size: float, key: Array) -> State:
@@ -302,9 +318,14 @@ class BipedalWalker:
             impulses=jnp.zeros((8, 2)),
         )
         observation = FIRST_OBSERVATION + VELOCITY_SCALE[0] * shove * (np.arange(24) == 2)
-        terrain = (terrain % len(self.terrains)).astype(int)
-        in_the_air = jnp.full((3, 2), -1, jnp.int32), jnp.zeros(2, bool)
-        return observation, State(motion, *in_the_air, terrain, time=jnp.int32(0))
+        state = State(
+            motion=motion,
+            touched_edges=jnp.full((3, 2), -1, jnp.int32),
+            ground_contact=jnp.zeros(2, bool),
+            terrain=(terrain % len(self.terrains)).astype(int),
+            time=jnp.int32(0),
+        )
+        return observation, state
 
     def step(self, key: Array, state: State, action: Array, params: Params = default_params) -> Any:
         """At an episode's end, the observation and the state returned are the next episode's."""

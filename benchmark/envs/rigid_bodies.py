@@ -9,7 +9,7 @@ Every array ends in an axis over environments, which is the one that a CPU or GP
 Joints and contacts are arranged as (each limb's, limbs): the limbs are solved side by side.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +28,8 @@ TOUCHING_GAP = 0.02
 RESTING_GAP = 0.015
 IMPACT_GAP = 0.005
 LIMIT_SLACK = np.radians(2)
+
+UNBOUNDED = 1e6  # a bound on speed that never acts
 
 
 class Body(NamedTuple):
@@ -113,6 +115,10 @@ class Row(NamedTuple):
     mass: Array  # (limbs, envs): the impulse for a unit change of speed
 
 
+# Picks a row's impulse, given the one that would stop it, the row's mass, and all the impulses.
+Rule = Callable[..., Array]
+
+
 def turn(levers: np.ndarray, motion: Motion) -> tuple[Array, Array]:
     """levers: (..., bodies) -> x and y, (bodies, ..., envs)."""
     levers = np.moveaxis(levers, -1, 0)[..., None]
@@ -172,10 +178,9 @@ def push(row: Row, velocity: Array, impulse: Array) -> Array:
 
 
 def solve(
-    rows: list[Row], rules: list[Any], velocity: Array, impulses: list[Array], sweeps: int
+    rows: list[Row], rules: list[Rule], velocity: Array, impulses: list[Array], sweeps: int
 ) -> tuple[Array, list[Array]]:
-    """Projected Gauss-Seidel. A row's rule picks its impulse, given all the impulses and a
-    function from a speed to the impulse that would bring it about."""
+    """Projected Gauss-Seidel: each row in turn takes the impulse that its rule picks."""
 
     def sweep(_: int, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         velocity, impulses = carry[0], list(carry[1])
@@ -190,7 +195,7 @@ def solve(
 
 
 def solve_in_one_kernel(
-    rows: list[Row], rules: list[Any], velocity: Array, impulses: list[Array], sweeps: int
+    rows: list[Row], rules: list[Rule], velocity: Array, impulses: list[Array], sweeps: int
 ) -> tuple[Array, list[Array]]:
     """`solve` for a GPU. With every value a plain vector over the environments, no step of a sweep
     reads across a thread, so that all of them fuse."""
@@ -222,7 +227,9 @@ def solve_in_one_kernel(
     return packed[:size], jnp.split(packed[size:], len(impulses))
 
 
-def drive(target: Any = 0.0, strength: Any = 0.0, slowest: Any = -1e6, fastest: Any = 1e6) -> Any:
+def drive(
+    target: Any = 0.0, strength: Any = 0.0, slowest: Any = -UNBOUNDED, fastest: Any = UNBOUNDED
+) -> Rule:
     """The rule that reaches for a speed with a bounded impulse, and keeps hard bounds on speed."""
 
     def rule(stopping: Array, mass: Array, impulses: list[Array], limb: Any = ...) -> Array:
@@ -234,13 +241,35 @@ def drive(target: Any = 0.0, strength: Any = 0.0, slowest: Any = -1e6, fastest: 
     return rule
 
 
-def rub(friction: float, normal_row: int) -> Any:
+def rub(friction: float, normal_row: int) -> Rule:
     """The rule of Coulomb friction."""
 
     def rule(stopping: Array, mass: Array, impulses: list[Array], limb: Any = ...) -> Array:
         return jnp.clip(stopping, -friction * impulses[normal_row], friction * impulses[normal_row])
 
     return rule
+
+
+def velocity_rules(
+    joints: Joints, angles: Array, touching: Array, friction: float, duration: float
+) -> list[Rule]:
+    """For the joints, the normals and the tangents. A limit or a contact acts once it is met."""
+    slowest = jnp.where(angles <= joints.lower, 0, -UNBOUNDED)
+    fastest = jnp.where(angles >= joints.upper, 0, UNBOUNDED)
+    motors = map(drive, joints.motor_speed, joints.motor_torque * duration, slowest, fastest)
+    supports = [drive(slowest=bound) for bound in jnp.where(touching, 0, -UNBOUNDED)]
+    frictions = [rub(friction, len(angles) + index) for index in range(len(supports))]
+    return [*motors, *supports, *frictions]
+
+
+def position_rules(joints: Joints, angles: Array, touching: Array, gaps: Array) -> list[Rule]:
+    """For the joints and the normals, with a step's displacement in place of a velocity."""
+    least = jnp.where(angles <= joints.lower, joints.lower - LIMIT_SLACK - angles, -UNBOUNDED)
+    most = jnp.where(angles >= joints.upper, joints.upper + LIMIT_SLACK - angles, UNBOUNDED)
+    limits = [drive(slowest=low, fastest=high) for low, high in zip(least, most, strict=True)]
+    least_gaps = jnp.where(touching, RESTING_GAP, IMPACT_GAP)
+    supports = [drive(slowest=bound) for bound in least_gaps - gaps]
+    return [*limits, *supports]
 
 
 def advance(
@@ -260,43 +289,28 @@ def advance(
 
     normals = contact_directions(contacts, contacts.normal_x, contacts.normal_y)
     tangents = contact_directions(contacts, contacts.normal_y, -contacts.normal_x)
-    joint_rows, normal_rows, tangent_rows = (
-        [make_row(direction, skeleton.mass, inverse) for direction in directions]
-        for directions in (joints.axes, normals, tangents)
-    )
+    joint_rows = [make_row(direction, skeleton.mass, inverse) for direction in joints.axes]
+    normal_rows = [make_row(direction, skeleton.mass, inverse) for direction in normals]
+    tangent_rows = [make_row(direction, skeleton.mass, inverse) for direction in tangents]
     angles = jnp.stack([speed(row, motion.position) for row in joint_rows])
     touching = contacts.gap < TOUCHING_GAP
 
-    # Velocities. A limit or a contact acts only once it has been reached.
-    slowest = jnp.where(angles <= joints.lower, 0, -1e6)
-    fastest = jnp.where(angles >= joints.upper, 0, 1e6)
-    rules = [
-        *map(drive, joints.motor_speed, joints.motor_torque * duration, slowest, fastest),
-        *(drive(slowest=bound) for bound in jnp.where(touching, 0, -1e6)),
-        *(rub(friction, len(joint_rows) + index) for index in range(len(normal_rows))),
-    ]
+    rules = velocity_rules(joints, angles, touching, friction, duration)
     rows = joint_rows + normal_rows + tangent_rows
     for row, impulse in zip(rows, motion.impulses, strict=True):
         velocity = push(row, velocity, impulse)
     velocity, impulses = solver(rows, rules, velocity, list(motion.impulses), VELOCITY_SWEEPS)
 
-    # Positions: the same solver on the step's displacement, in place of a velocity.
     displacement = velocity * duration
-    landing = contacts.gap + jnp.stack([speed(row, displacement) for row in normal_rows])
-    least = jnp.where(angles <= joints.lower, joints.lower - LIMIT_SLACK - angles, -1e6)
-    most = jnp.where(angles >= joints.upper, joints.upper + LIMIT_SLACK - angles, 1e6)
-    rules = [
-        *(drive(slowest=low, fastest=high) for low, high in zip(least, most, strict=True)),
-        *(
-            drive(slowest=bound)
-            for bound in jnp.where(touching, RESTING_GAP, IMPACT_GAP) - contacts.gap
-        ),
-    ]
-    none = [jnp.zeros_like(impulses[0])] * len(rules)
-    displacement, _ = solver(joint_rows + normal_rows, rules, displacement, none, POSITION_SWEEPS)
+    next_gaps = contacts.gap + jnp.stack([speed(row, displacement) for row in normal_rows])
+    rules = position_rules(joints, angles, touching, contacts.gap)
+    rows = joint_rows + normal_rows
+    no_impulses = [jnp.zeros_like(impulses[0])] * len(rows)
+    displacement, _ = solver(rows, rules, displacement, no_impulses, POSITION_SWEEPS)
 
     solved = motion._replace(velocity=velocity, impulses=jnp.stack(impulses))
-    return solved, motion.position + displacement, ~touching & (landing < IMPACT_GAP)
+    has_landed = ~touching & (next_gaps < IMPACT_GAP)
+    return solved, motion.position + displacement, has_landed
 
 
 def jolt(
@@ -312,13 +326,19 @@ def jolt(
     """
     mass, _, inertia = mass_properties(body)
     x, y = contacts.normal_x, contacts.normal_y
-    normal_arm, tangent_arm = arm[0] * y - arm[1] * x, -arm[0] * x - arm[1] * y
-    sinking, sliding = -velocity[0] * x - velocity[1] * y, velocity[0] * y - velocity[1] * x
-    normal, tangent = (1 / mass + length**2 / inertia for length in (normal_arm, tangent_arm))
+    normal_arm = arm[0] * y - arm[1] * x
+    tangent_arm = -arm[0] * x - arm[1] * y
+    sinking = -velocity[0] * x - velocity[1] * y
+    sliding = velocity[0] * y - velocity[1] * x
+
+    # How much the point's speed changes for a unit impulse.
+    normal = 1 / mass + normal_arm**2 / inertia
+    tangent = 1 / mass + tangent_arm**2 / inertia
     mixed = normal_arm * tangent_arm / inertia
 
     # The impulse that would stop the point dead, with no more tangent part than friction allows.
-    pressing, rubbing = tangent * sinking + mixed * sliding, -mixed * sinking - normal * sliding
+    pressing = tangent * sinking + mixed * sliding
+    rubbing = -mixed * sinking - normal * sliding
     grip = jnp.clip(rubbing / jnp.maximum(pressing, 1e-6), -friction, friction)
     impulse = jnp.maximum(sinking, 0) / jnp.maximum(normal + grip * mixed, 0.1 / mass)
     return impulse * (normal_arm + grip * tangent_arm) / inertia

@@ -4,12 +4,21 @@ A resample is written as a weight for each run. Every environment weighs the sam
 seeds it has.
 """
 
+from typing import Any
+
 import numpy as np
 import scipy.stats
 
 from .estimates import FEWEST_TO_TRIM, Estimate
 
 SHARES = np.linspace(0, 1, 1001)  # among which the ends of a share's interval are sought
+HALF_A_SHARE_STEP = SHARES[1] / 2
+NORMAL_95 = 1.96  # deviations, on each side of a normal mean
+
+
+def without_interval(centre: Any) -> Estimate:
+    unknown = centre * np.nan
+    return Estimate(centre, low=unknown, high=unknown)
 
 
 class Resamples:
@@ -34,10 +43,11 @@ class Resamples:
         centre = values[0]
         fewest = self.sizes.min()
         if fewest < 2:
-            return Estimate(centre, centre * np.nan, centre * np.nan)
+            return without_interval(centre)
         # Environments seldom vary alike, so only half of their degrees of freedom are counted.
         freedom = max((self.sizes - 1).sum() / 2, fewest - 1)
-        widening = np.sqrt(fewest / (fewest - 1)) * scipy.stats.t.ppf(0.975, freedom) / 1.96
+        lost_in_resampling = np.sqrt(fewest / (fewest - 1))
+        widening = lost_in_resampling * scipy.stats.t.ppf(0.975, freedom) / NORMAL_95
         below, above = np.percentile(values[1:], [2.5, 97.5], axis=0) - centre
         low = centre + widening * np.minimum(below, 0)
         high = centre + widening * np.maximum(above, 0)
@@ -48,7 +58,8 @@ class Resamples:
         order = np.argsort(scores)
         cut = len(scores) // 4 / len(scores) if len(scores) >= FEWEST_TO_TRIM else 0
         reached = np.clip(np.cumsum(self.weights[:, order], axis=1), cut, 1 - cut)
-        return self.estimate(np.diff(reached, prepend=cut) @ scores[order] / (1 - 2 * cut))
+        kept_weights = np.diff(reached, prepend=cut)
+        return self.estimate(kept_weights @ scores[order] / (1 - 2 * cut))
 
     def median(self, scores: np.ndarray) -> Estimate:
         """Of the environments' means."""
@@ -66,8 +77,8 @@ class Resamples:
         resampled = self.estimate(self.weights @ (scores[:, None] > thresholds), 0, 1)
         # Where all runs agree, so do all resamples. Wilson's interval knows how few they were.
         runs = 1 / np.sum(self.weights[0] ** 2)
-        wilson = [score_interval(share, SHARES * (1 - SHARES) / runs) for share in resampled.centre]
-        low, high = np.transpose(wilson)
+        variances = SHARES * (1 - SHARES) / runs
+        low, high = np.transpose([score_interval(share, variances) for share in resampled.centre])
         is_unanimous = resampled.low == resampled.high
         return Estimate(
             centre=resampled.centre,
@@ -78,8 +89,9 @@ class Resamples:
 
 def score_interval(seen: float, variances: np.ndarray, slack: float = 0) -> tuple[float, float]:
     """The least and greatest of SHARES under which what was seen is within 1.96 deviations."""
-    is_plausible = abs(SHARES - seen) <= 1.96 * np.sqrt(variances) + slack + 5e-4
-    return min(SHARES[is_plausible][0], seen), max(SHARES[is_plausible][-1], seen)
+    reach = NORMAL_95 * np.sqrt(variances) + slack + HALF_A_SHARE_STEP
+    plausible = SHARES[abs(SHARES - seen) <= reach]
+    return min(plausible[0], seen), max(plausible[-1], seen)
 
 
 def probability_of_improvement(ours: list[np.ndarray], theirs: list[np.ndarray]) -> Estimate:
@@ -98,7 +110,7 @@ def probability_of_improvement(ours: list[np.ndarray], theirs: list[np.ndarray])
         variances += SHARES * (1 - SHARES) * (1 + (seeds - 1) * spread) / signs.size
     centre = np.mean(wins)
     if min(map(len, ours + theirs)) < 2:
-        return Estimate(centre, centre * np.nan, centre * np.nan)
+        return without_interval(centre)
     pairs = sum(len(one) * len(other) for one, other in zip(ours, theirs, strict=True))
     low, high = score_interval(centre, variances / len(ours) ** 2, slack=0.5 / pairs)
     return Estimate(centre, np.array(low), np.array(high))
