@@ -5,6 +5,8 @@ import pytest
 from helpers import kwargs, load, metrics, read, run, train
 from jitrl.algos import dppo, ppo, sac
 
+pytestmark = pytest.mark.slow
+
 
 def learned_value(name, folder):
     flags, env, agent = load(name, folder)

@@ -12,6 +12,8 @@ import psutil
 import pytest
 from helpers import SMALL, checkpoints, is_gone, jitrl, metrics, read, started, summary, wait_until
 
+pytestmark = pytest.mark.slow
+
 TASK = f"--env-ids odd_envs:JaxTidy --env-backend jax {SMALL['ppo']}"
 GRID = f"run --algorithms ppo {TASK} --out grid"
 

@@ -12,6 +12,8 @@ import pytest
 from helpers import SCRIPTED, SMALL, is_gone, jitrl, read, started, starts, train, wait_until
 from jitrl.driver.hardware import divide, usable_cores
 
+pytestmark = pytest.mark.slow
+
 RUN = f"run --algorithms {SCRIPTED} --out grid"
 
 

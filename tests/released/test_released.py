@@ -22,6 +22,8 @@ from helpers import (
 from jitrl.run_folder import differences
 from jitrl.script.module import import_script
 
+pytestmark = pytest.mark.slow
+
 RELEASES = ["77a3e57", "1a26164"]
 RUNS = {"ppo": "ppo", "dppo": "dppo", "sac": "sac", "dict": "ppo"}
 each_release = pytest.mark.parametrize("release", RELEASES)
@@ -70,19 +72,19 @@ def test_a_resumed_run_learns_as_it_would_have_under_the_released_file(release, 
 
 
 @pytest.mark.parametrize(
-    ("name", "task"),
+    ("name", "task", "as_then"),
     [
-        ("ppo", "Pendulum-v1 --action-repeat 2"),
-        ("dppo", "Pendulum-v1 --env-backend gymnasium"),
-        ("sac", "odd_envs:Unlucky --env-backend jax"),
+        ("ppo", "Pendulum-v1 --action-repeat 2", "--initial-log-std -0.5"),
+        ("dppo", "Pendulum-v1 --env-backend gymnasium", "--mean-coef 0"),
+        ("sac", "odd_envs:Unlucky --env-backend jax", ""),
     ],
 )
-def test_a_seeded_run_gives_the_newest_release_s_checkpoint(name, task):
+def test_a_seeded_run_gives_the_newest_release_s_checkpoint(name, task, as_then):
     """To the bit, as users compile. The flags of these tests make XLA round in other places."""
     unpack(RELEASES[-1])
     flags = f"--env-id {task} --total-timesteps 160 --eval-episodes 0"
     expected = arrays(checkpoints(train(released_file(name), flags, "then"))[-1])
-    actual = arrays(checkpoints(train(name, flags, "now"))[-1])
+    actual = arrays(checkpoints(train(name, f"{flags} {as_then}", "now"))[-1])
     for key, array in expected.items():
         np.testing.assert_allclose(actual[key], array, rtol=1e-4, atol=1e-7, err_msg=key)
 

@@ -26,6 +26,8 @@ from helpers import (
 from jitrl.algos import ppo, sac
 from tiny_envs import Counter
 
+pytestmark = pytest.mark.slow
+
 COUNTER = "--env-id tiny_envs:Counter-v0 --run-dir run"
 
 

@@ -24,6 +24,8 @@ from helpers import (
 )
 from jitrl.algos import ppo
 
+pytestmark = pytest.mark.slow
+
 MANUAL = ROOT / "docs"
 
 

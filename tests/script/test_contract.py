@@ -10,6 +10,8 @@ from helpers import ROOT, jitrl, last_json, metrics, read, run, summary
 from jitrl.algos import ppo
 from jitrl.script.module import import_script
 
+pytestmark = pytest.mark.slow
+
 MANUAL = ROOT / "docs" / "contract.md"
 
 

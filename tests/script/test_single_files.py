@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from helpers import ALGORITHMS, ROOT, SMALL, kwargs, read
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_JITRL = """
 import runpy, sys
 sys.modules["jitrl"] = None

@@ -28,6 +28,8 @@ from helpers import (
 from jitrl.algos import ppo
 from odd_envs import Tidy
 
+pytestmark = pytest.mark.slow
+
 TASK = "odd_envs:Unlucky --env-backend jax"
 GRID = "run --seeds-per-process 8 --out grid --algorithms"
 

@@ -10,6 +10,8 @@ from jitrl.throughput import simulator_rate
 from jitrl.throughput.measuring import take_medians
 from jitrl.throughput.timing import after_warm_up, steady_rate
 
+pytestmark = pytest.mark.slow
+
 
 def test_warm_up_lasts_until_the_first_update():
     rows = [{"step": 1}, {"step": 2, "loss/critic": 0}, {"step": 3, "loss/critic": 0}]
