@@ -785,7 +785,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=850_000,
+        total_timesteps=1_300_000,
         num_envs=64,
         num_steps=64,
         num_minibatches=16,

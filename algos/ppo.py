@@ -672,20 +672,21 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=850_000,
+        total_timesteps=1_300_000,
         num_envs=64,
         num_steps=64,
         num_minibatches=16,
         update_epochs=5,
         learning_rate=1e-3,
         gamma=0.993,
-        gae_lambda=0.92,
+        gae_lambda=0.85,
         clip_coef=0.3,
         ent_coef=0.006,
         initial_log_std=-0.1,
         action_penalty=0.01,
         reward_clip=3.0,
-        final_reward_clip=10_000.0,
+        final_reward_clip=1000.0,
+        noise_floor=0.0,
         eval_episodes=100,
         eval_num_envs=50,
     ),
@@ -703,7 +704,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         ent_coef=0.023,  # With less noise it may stand still, or learn a gait that fails on Box2D.
         action_penalty=0.03,
         reward_clip=1.7,
-        final_reward_clip=1000.0,
         log_every_steps=50_000,
     ),
     "BipedalWalker-v3 jax gpu": dict(
