@@ -1016,7 +1016,7 @@ LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_deca
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 ef7a956bc97d
+# Checksums: 0ce66045b8ba 20bf0e435d11 56de35e033b2
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -2988,6 +2988,10 @@ class Source(Protocol):
     def step(self, simulator: Any, action: Array, active: Array | None) -> tuple[Any, TimeStep]:
         """Inside compiled code. Environments that are not `active` stay as they are."""
 
+    def finish_repeats(self, simulator: Any, step: TimeStep) -> tuple[Any, TimeStep]:
+        """After an action's last repeat, fill in what was too dear to make at each of them."""
+        return simulator, step
+
     def draw(self, simulator: Any) -> Any:
         """The first environment's picture."""
 
@@ -3068,6 +3072,12 @@ def with_cells_as_categories(space: spaces.Dict) -> spaces.Dict:
     return spaces.Dict(dict(space) | {"image": spaces.MultiDiscrete(kinds, np.uint8)})
 
 
+def may_draw_late(flags: Flags, options: Record) -> bool:
+    """envpool would draw each of an action's repeats, and a picture costs a hundred steps."""
+    is_one_frame = options.get("frame_stack", 1) == 1
+    return bool(options.get("from_pixels")) and is_one_frame and flags.action_repeat > 1
+
+
 class EnvpoolState(NamedTuple):
     handle: Array  # which puts the calls in order
     overdue: Array | None  # the episodes that we have ended, where envpool would not
@@ -3079,14 +3089,25 @@ class EnvpoolSource(Source):
     def __init__(self, flags: Flags, seed: int, options: Record) -> None:
         require(not options.get("batch_size"), "all must step together. Leave batch_size out")
         require("AutoReset" not in flags.env_id, "it resets too soon. Drop -AutoReset from the id")
+        envpool = import_envpool()
+        self.picture_space = None  # of the pictures that we ask for, in place of a step's own
+        if may_draw_late(flags, options):
+            self.picture_space = envpool.make_spec(flags.env_id, **options).observation_space
+            _, height, width = self.picture_space.shape
+            options = options | {
+                "from_pixels": False,
+                "render_mode": "rgb_array",
+                "render_height": height,
+                "render_width": width,
+            }
         threads = {"num_threads": min(count_cores(), flags.num_envs)}  # It would count all cores.
-        self.envs = import_envpool().make_gymnasium(
+        self.envs = envpool.make_gymnasium(
             flags.env_id, num_envs=flags.num_envs, seed=seed, **threads | options
         )
         players = self.envs.config["max_num_players"]
         require(players == 1, f"it is a game for {players} players, and a run trains one")
         self.family = self.family_of(flags.env_id)[-1]
-        seen = self.envs.observation_space
+        seen = self.picture_space or self.envs.observation_space
         if self.family == "minigrid" and flags.cells_as_categories:
             seen = with_cells_as_categories(seen)
         self.mapping = SpaceMap(seen, self.envs.action_space, flags)
@@ -3148,6 +3169,8 @@ class EnvpoolSource(Source):
         """envpool takes its seed once, when it is made."""
         overdue: Any = np.zeros(self.num_envs, bool) if self.ends_episodes else None
         observation, info = self.envs.reset()
+        if self.picture_space is not None:
+            observation = self.take_pictures()
         return EnvpoolState(self.handle, overdue), first_raw_step(observation, self.num_envs, info)
 
     def step_all(self, handle: Array, action: Array) -> tuple[Array, RawStep]:
@@ -3202,6 +3225,8 @@ class EnvpoolSource(Source):
             is_late &= ~(raw.terminated | raw.truncated)
             raw = raw._replace(truncated=raw.truncated | is_late)
             simulator = simulator._replace(overdue=jnp.where(active, is_late, overdue))
+        if self.picture_space is not None:
+            raw = raw._replace(observation=self.blank_pictures())
         step = make_step(self.mapping, raw, self.keys)
         if self.family == "atari":  # Whole games are reported, with scores that are not clipped.
             step = step._replace(
@@ -3209,6 +3234,27 @@ class EnvpoolSource(Source):
                 game_over=(raw.info["terminated"] > 0) | step.truncated,
             )
         return simulator, step
+
+    def take_pictures(self) -> np.ndarray:
+        """(envs, channels, height, width), as `from_pixels` gives them."""
+        return self.envs.render(env_ids=np.arange(self.num_envs)).transpose(0, 3, 1, 2)
+
+    def blank_pictures(self) -> Array:
+        return jnp.zeros((self.num_envs, *self.mapping.observation_space.shape), "uint8")
+
+    def finish_repeats(
+        self, simulator: EnvpoolState, step: TimeStep
+    ) -> tuple[EnvpoolState, TimeStep]:
+        if self.picture_space is None:
+            return simulator, step
+
+        def on_host(handle: Array) -> tuple[Array, np.ndarray]:
+            return handle, self.take_pictures()
+
+        shapes = (simulator.handle, self.blank_pictures())
+        handle, pictures = io_callback(on_host, shapes, simulator.handle)
+        observation = self.mapping.encode(pictures, (self.num_envs,))
+        return simulator._replace(handle=handle), step._replace(observation=observation)
 
     def draw(self, simulator: EnvpoolState) -> Any:
         return self.envs.render(env_ids=[0])[0]
@@ -4100,7 +4146,8 @@ class Environment(SpaceMap):
             reward=jnp.zeros_like(last.reward),
             report={name: unknown for name in last.report if name != "length"},
         )
-        return jax.lax.fori_loop(0, self.flags.action_repeat, repeat, (source, nothing_yet))
+        source, step = jax.lax.fori_loop(0, self.flags.action_repeat, repeat, (source, nothing_yet))
+        return self.source.finish_repeats(source, step)
 
     def extend_reports(self, state: EnvState, raw: TimeStep, valid: Array) -> tuple[Record, Record]:
         """Each episode's report with this step in it, and the remainders of its totals."""

@@ -160,7 +160,8 @@ class Environment(SpaceMap):
             reward=jnp.zeros_like(last.reward),
             report={name: unknown for name in last.report if name != "length"},
         )
-        return jax.lax.fori_loop(0, self.flags.action_repeat, repeat, (source, nothing_yet))
+        source, step = jax.lax.fori_loop(0, self.flags.action_repeat, repeat, (source, nothing_yet))
+        return self.source.finish_repeats(source, step)
 
     def extend_reports(self, state: EnvState, raw: TimeStep, valid: Array) -> tuple[Record, Record]:
         """Each episode's report with this step in it, and the remainders of its totals."""

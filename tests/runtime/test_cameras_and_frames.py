@@ -45,6 +45,26 @@ def test_the_layout_finds_each_key_in_the_newest_frame():
     assert first.images[0].dtype == np.uint8 and mapping.image_shapes == [(36, 36, 2)]
 
 
+@pytest.mark.slow
+def test_one_picture_an_action_is_the_last_that_envpool_would_have_drawn():
+    options = dict(from_pixels=True, render_width=48, render_height=40, render_camera_id=0)
+    options["max_episode_steps"] = 5  # so that an episode ends among an action's repeats
+    task = dict(env_id="CartpoleSwingup-v1", env_backend="envpool", env_kwargs=options)
+    env = ppo.Environment(ppo.Flags(num_envs=2, action_repeat=3, **task), seed=4)
+    steps = play(env, np.ones((5, 2, 1), "float32"))
+    env.close()
+
+    plain = ppo.import_envpool().make_gymnasium(task["env_id"], num_envs=2, seed=4, **options)
+    plain.reset()
+    for now, repeats in enumerate([3, 2, 1, 3, 2]):  # The third is the reset.
+        results = [plain.step(np.ones((2, 1))) for _ in range(repeats)]
+        pictures, rewards, *_ = zip(*results, strict=True)
+        np.testing.assert_array_equal(steps.observation[now], pictures[-1].transpose(0, 2, 3, 1))
+        np.testing.assert_allclose(steps.reward[now], sum(rewards) * (now != 2), rtol=1e-5)
+    plain.close()
+    assert (steps.observation[0] != steps.observation[1]).any()
+
+
 @pytest.mark.parametrize(
     "task",
     [

@@ -73,6 +73,10 @@ class Source(Protocol):
     def step(self, simulator: Any, action: Array, active: Array | None) -> tuple[Any, TimeStep]:
         """Inside compiled code. Environments that are not `active` stay as they are."""
 
+    def finish_repeats(self, simulator: Any, step: TimeStep) -> tuple[Any, TimeStep]:
+        """After an action's last repeat, fill in what was too dear to make at each of them."""
+        return simulator, step
+
     def draw(self, simulator: Any) -> Any:
         """The first environment's picture."""
 
