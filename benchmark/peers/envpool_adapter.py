@@ -9,6 +9,17 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ..driver.hardware import usable_cores
 
+MINIGRID_CELL = (11, 6, 4)  # how many objects, colours and states
+EVERY_ENVIRONMENT = slice(None)
+
+
+def space_as_seen(env_id: str, space: Any) -> Any:
+    """MiniGrid's cells are categories, though it declares them as pixels."""
+    if not env_id.startswith(("MiniGrid", "BabyAI")):
+        return space
+    kinds = np.broadcast_to(MINIGRID_CELL, space["image"].shape)
+    return spaces.Dict(dict(space) | {"image": spaces.MultiDiscrete(kinds)})
+
 
 def as_vectors(space: Any, observations: Any) -> np.ndarray:
     """With a category as a one-hot, as our own networks get it."""
@@ -19,8 +30,9 @@ def as_vectors(space: Any, observations: Any) -> np.ndarray:
         values = values == space.start + np.arange(space.n)
     if isinstance(space, spaces.MultiDiscrete):
         sizes = space.nvec.ravel().astype(int)
+        starts = np.cumsum(sizes) - sizes
         one_hots = np.zeros((len(values), sizes.sum()), "float32")
-        np.put_along_axis(one_hots, np.cumsum(sizes) - sizes + values, 1, axis=1)
+        np.put_along_axis(one_hots, starts + values, 1, axis=1)
         return one_hots
     return values.astype("float32")
 
@@ -36,22 +48,23 @@ class EnvpoolVecEnv(VecEnv):
         self.limit = reward_clip or np.inf
         self.totals = np.zeros(num_envs)
         self.episode_returns: list[tuple[int, float]] = []  # with the environment of each
-        mask = getattr(self.pool.observation_space, "spaces", {}).get("action_mask")
-        self.masks = None if mask is None else np.ones((num_envs, *mask.shape), bool)
-        self.seen_space = self.pool.observation_space
-        if env_id.startswith(("MiniGrid", "BabyAI")):  # Its cells are categories.
-            cells = spaces.MultiDiscrete(
-                np.broadcast_to((11, 6, 4), self.seen_space["image"].shape)
-            )
-            self.seen_space = spaces.Dict(dict(self.seen_space) | {"image": cells})
-        width = spaces.flatdim(self.seen_space)
-        super().__init__(num_envs, spaces.Box(-np.inf, np.inf, (width,)), self.pool.action_space)
+
+        space = self.pool.observation_space
+        self.masks: np.ndarray | None = None
+        if isinstance(space, spaces.Dict) and "action_mask" in space.spaces:
+            mask_space: Any = space["action_mask"]
+            self.masks = np.ones((num_envs, *mask_space.shape), bool)
+        self.seen_space = space_as_seen(env_id, space)
+        vectors = spaces.Box(-np.inf, np.inf, (spaces.flatdim(self.seen_space),))
+        super().__init__(num_envs, vectors, self.pool.action_space)
 
     def reset(self) -> np.ndarray:
         self.totals[:] = 0
-        return self.observe(self.pool.reset()[0], slice(None))
+        observations, _ = self.pool.reset()
+        return self.observe(observations, EVERY_ENVIRONMENT)
 
-    def observe(self, observations: Any, which: Any) -> np.ndarray:
+    def observe(self, observations: Any, which: slice | np.ndarray) -> np.ndarray:
+        """The vectors of these environments. Their masks are kept until the peer asks."""
         if self.masks is not None:
             self.masks[which] = observations["action_mask"]
         return as_vectors(self.seen_space, observations)
@@ -61,9 +74,10 @@ class EnvpoolVecEnv(VecEnv):
 
     def step_wait(self) -> Any:
         observations, rewards, terminated, truncated, _ = self.pool.step(self.actions)
-        observations = self.observe(observations, slice(None))
+        observations = self.observe(observations, EVERY_ENVIRONMENT)
         done = terminated | truncated
         self.totals += rewards
+
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         ended = np.flatnonzero(done).astype("int32")
         for index in ended:
@@ -71,7 +85,8 @@ class EnvpoolVecEnv(VecEnv):
             infos[index]["TimeLimit.truncated"] = bool(truncated[index] and not terminated[index])
             self.episode_returns.append((int(index), float(self.totals[index])))
         if ended.size:
-            observations[ended] = self.observe(self.pool.reset(ended)[0], ended)
+            first_observations, _ = self.pool.reset(ended)
+            observations[ended] = self.observe(first_observations, ended)
             self.totals[ended] = 0
         return observations, np.clip(rewards, -self.limit, self.limit), done, infos
 

@@ -29,25 +29,32 @@ BAND_NAMES = {
 def draw_panel(axes: Axes, groups: list[Group], panel: Panel, band: str) -> None:
     for group, key in itertools.product(groups, panel.keys):
         if curve := curve_of(group, key, panel.along, band):
-            draw_curve(axes, curve, group.style, "-" if key == panel.keys[0] else "--")
+            is_first = key == panel.keys[0]
+            draw_curve(axes, curve, group.style, "-" if is_first else "--")
     name_axis(axes, AXES[panel.along])
     axes.set_ylabel(wrap(panel.name.replace("_", " "), 22))
 
 
+def draw_seeds(axes: Axes, group: Group, place: int) -> None:
+    """A column: the interval, each seed's final return upon it, and a mark at their centre."""
+    returns = group.final_returns
+    centre, low, high = estimate(returns)
+    axes.plot([place, place], [low, high], color=colour(group.style), linewidth=6, alpha=0.3)
+    axes.plot(np.full(returns.size, place), returns, linestyle="", **look(group.style))
+    axes.plot(place, centre, "_", color="black", markersize=11)
+
+
 def draw_final_returns(axes: Axes, groups: list[Group]) -> None:
-    statistics = set()
     for place, group in enumerate(groups):
-        returns = group.final_returns
-        if returns.size:
-            statistics.add(statistic_name(returns.size))
-            centre, low, high = estimate(returns)
-            axes.plot([place, place], [low, high], color=colour(group.style), lw=6, alpha=0.3)
-            axes.plot(np.full(returns.size, place), returns, linestyle="", **look(group.style))
-            axes.plot(place, centre, "_", color="black", markersize=11)
+        if group.final_returns.size:
+            draw_seeds(axes, group, place)
     axes.set(xticks=[], xlim=(-0.7, len(groups) - 0.3), ylabel="final return")
-    centre_name = statistics.pop() if len(statistics) == 1 else "centre"
-    has_interval = any(group.final_returns.size > 1 for group in groups)
-    axes.set_xlabel(f"each seed, their {centre_name} and its interval" if has_interval else "")
+
+    counts = [group.final_returns.size for group in groups]
+    if max(counts) > 1:
+        statistics = {statistic_name(count) for count in counts if count}
+        centre_name = statistics.pop() if len(statistics) == 1 else "centre"
+        axes.set_xlabel(f"each seed, their {centre_name} and its interval")
 
 
 def make_legend(groups: list[Group], band: str) -> dict[str, Look]:
@@ -68,7 +75,8 @@ def draw_environment(groups: list[Group], out: Path, wishes: Wishes) -> Path:
     path = out / f"{file_name(env_id)}.png"
     panels = panels_of(groups, wishes.metrics)
     heights = [PANEL_HEIGHT] * len(panels) + [0.75 * PANEL_HEIGHT]
-    with column_figure(path, env_id, heights, make_legend(groups, wishes.band)) as (*upper, lowest):
+    legend = make_legend(groups, wishes.band)
+    with column_figure(path, env_id, heights, legend) as (*upper, lowest):
         for axes, panel in zip(upper, panels, strict=True):
             draw_panel(axes, groups, panel, wishes.band)
         draw_final_returns(lowest, groups)

@@ -14,6 +14,7 @@ from .tables import plain_text
 
 ARGUMENT_SETTINGS = {"env_kwargs": "", "eval_env_kwargs": "eval_"}  # and how their keys are shown
 TOLD_OTHERWISE = {"init_from", "env_sources", *ARGUMENT_SETTINGS}
+SHORT_HASH = 8  # digits that are shown
 
 
 class Trait(NamedTuple):
@@ -31,16 +32,23 @@ def digest(value: Any) -> str:
 
 def plain_trait(name: str, value: Any) -> Trait:
     hidden = shareable({name: value})[name]
-    shown = "x".join(map(str, hidden)) if isinstance(hidden, list) and hidden else str(hidden)
-    return Trait(json.dumps(value, sort_keys=True), name, plain_text(shown))
+    shown = str(hidden)
+    if isinstance(hidden, list) and hidden:
+        shown = "x".join(map(str, hidden))
+    return Trait(identity=json.dumps(value, sort_keys=True), name=name, shown=plain_text(shown))
 
 
 def secrets_in(value: Any) -> list[str]:
     if isinstance(value, list):
         return [secret for part in value for secret in secrets_in(part)]
+    if not isinstance(value, dict):
+        return []
     found = []
-    for name, part in value.items() if isinstance(value, dict) else ():
-        found += [json.dumps(part), str(part)] if is_secret(name, part) else secrets_in(part)
+    for name, part in value.items():
+        if is_secret(name, part):
+            found += [json.dumps(part), str(part)]
+        else:
+            found += secrets_in(part)
     return found
 
 
@@ -68,7 +76,8 @@ def script_identity(folder: Path, sha256: str) -> str:
 def in_turn(name: str, stages: list[str], length: int | None = None) -> Trait:
     """For what may have changed at a resume."""
     distinct = list(dict.fromkeys(stages))
-    return Trait("+".join(distinct), name, "+".join(stage[:length] for stage in distinct))
+    shortened = [stage[:length] for stage in distinct]
+    return Trait(identity="+".join(distinct), name=name, shown="+".join(shortened))
 
 
 def code_traits(folder: Path, config: Record, settings: Settings) -> list[Trait]:
@@ -77,10 +86,11 @@ def code_traits(folder: Path, config: Record, settings: Settings) -> list[Trait]
         traits.append(plain_trait("algorithm", config["algorithm"]))
     if script := config.get("script_sha256"):
         scripts = [*config.get("earlier_scripts", []), script]
-        traits.append(in_turn("script", [script_identity(folder, each) for each in scripts], 8))
+        identities = [script_identity(folder, each) for each in scripts]
+        traits.append(in_turn("script", identities, SHORT_HASH))
     sources = [*config.get("earlier_env_sources", []), settings.get("env_sources")]
     if any(sources):
-        traits.append(in_turn("task_code", [digest(each) for each in sources], 8))
+        traits.append(in_turn("task_code", [digest(each) for each in sources], SHORT_HASH))
     return traits
 
 
@@ -101,7 +111,12 @@ def machine_traits(config: Record, record: Record, settings: Settings) -> list[T
         elif settings.get("devices"):
             known["devices"] = [settings["devices"]]
         known["seeds_in_process"] = [config.get("seeds_in_process", 1)]
-    return [in_turn(name, list(map(str, stages))) for name, stages in known.items() if all(stages)]
+
+    traits = []
+    for name, stages in known.items():
+        if all(stages):
+            traits.append(in_turn(name, [str(stage) for stage in stages]))
+    return traits
 
 
 def parent_trait(config: Record, settings: Settings) -> Trait:
@@ -110,7 +125,8 @@ def parent_trait(config: Record, settings: Settings) -> Trait:
     stored = parent.get("settings") or {}
     relevant = {name: stored[name] for name in stored.keys() - INCIDENTAL - {"init_from"}}
     name = public_name(str(stored.get("exp_name", "unknown")), stored)
-    return Trait(digest([parent.get("algorithm"), name, relevant]), "init_from", name)
+    identity = digest([parent.get("algorithm"), name, relevant])
+    return Trait(identity=identity, name="init_from", shown=name)
 
 
 def traits_of(folder: Path, config: Record, record: Record, settings: Settings) -> Traits:
