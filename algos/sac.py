@@ -813,7 +813,7 @@ class Encoders(nn.Module):
     def __call__(self, images: tuple[Array, ...]) -> tuple[Array, ...]:
         encodings = []
         for features in images:
-            features = patches(features, size=4, stride=4) / 255.0 - 0.5
+            features = tiles(features, size=4) / 255.0 - 0.5
             features = nn.relu(nn.Dense(16, kernel_init=scaled(2**0.5))(features))
             for stride in (2, 1):
                 features = patches(features, size=3, stride=stride)
@@ -841,6 +841,15 @@ def shift_at_random(images: tuple[Array, ...], most: int, key: Array) -> tuple[A
         jax.vmap(shift)(batch, jax.random.split(jax.random.fold_in(key, camera), len(batch)))
         for camera, batch in enumerate(images)
     )
+
+
+def tiles(images: Array, size: int) -> Array:
+    """Patches that do not overlap, which can be cut in half the time."""
+    batch, height, width, _ = images.shape
+    rows, columns = height // size, width // size
+    covered = images[:, : rows * size, : columns * size]
+    squares = covered.reshape(batch, rows, size, columns, -1).swapaxes(2, 3)
+    return squares.reshape(batch, rows, columns, -1)
 
 
 def patches(images: Array, size: int, stride: int) -> Array:
@@ -941,7 +950,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         gamma=0.95,
         noise_hold=4,
         learning_rate=1e-3,
-        updates_per_step=0.25,
+        updates_per_step=0.75,
         batch_size=256,
     ),
     "images": dict(
@@ -955,7 +964,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         log_every_steps=500,
     ),
     "dmc images": dict(
-        frame_stack=3, action_repeat=4, initial_entropy_scale=None, target_entropy_scale=0.5
+        frame_stack=3,
+        action_repeat=4,
+        updates_per_step=1.5,  # Pictures are dear to draw, so each is learned from more often.
+        batch_size=64,
+        noise_hold=4,
+        initial_entropy_scale=None,
+        target_entropy_scale=0.5,
     ),
     # After FlashSAC, and not yet measured: few large updates, which a GPU makes almost for free.
     "gpu": dict(batch_size=1024, hidden_sizes=(256, 256), learning_rate=1e-3),
