@@ -54,8 +54,11 @@ def run_rate(module: ModuleType, arguments: list[str], steps: int) -> float:
 
 
 def main(algorithm: str, *flags: str) -> None:
-    module, arguments = load_file(algorithm), ["--env-backend", "jax", *flags]
-    bare_rate, ratios = bare_timer(module, arguments), []
+    module = load_file(algorithm)
+    # The bare iteration has one device. A run on several would seem to cost less than nothing.
+    arguments = ["--env-backend", "jax", *flags, "--devices", "1"]
+    bare_rate = bare_timer(module, arguments)
+    ratios = []
     for _ in range(TURNS):
         bare = bare_rate()
         ratios.append(run_rate(module, arguments, int(2 * SECONDS * bare)) / bare)
