@@ -1,5 +1,3 @@
-import contextlib
-import ctypes
 import errno
 import fcntl
 import importlib.metadata
@@ -27,9 +25,6 @@ os.environ["PYTHONPATH"] = str(
 )  # for tiny_envs, in child processes
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-# Some tests import envpool themselves. Unless this comes first, 1.2.5 exits when MuJoCo draws.
-with contextlib.suppress(OSError):
-    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
 # Under nohup, children would ignore the hang-ups that tests send. A handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)

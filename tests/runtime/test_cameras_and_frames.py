@@ -1,5 +1,8 @@
 """Images beside vectors, stacked frames, and wrappers with arguments."""
 
+import subprocess
+import sys
+
 import gymnasium
 import jitrl
 import numpy as np
@@ -47,6 +50,12 @@ def test_the_layout_finds_each_key_in_the_newest_frame():
 
 @pytest.mark.slow
 def test_one_picture_an_action_is_the_last_that_envpool_would_have_drawn():
+    # In a process of its own: envpool 1.2.5 cannot draw if it was imported before EGL.
+    program = f"import runpy; runpy.run_path({__file__!r})['compare_with_envpool_s_pictures']()"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def compare_with_envpool_s_pictures():
     options = dict(from_pixels=True, render_width=48, render_height=40, render_camera_id=0)
     options["max_episode_steps"] = 5  # so that an episode ends among an action's repeats
     task = dict(env_id="CartpoleSwingup-v1", env_backend="envpool", env_kwargs=options)
