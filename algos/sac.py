@@ -1031,7 +1031,7 @@ LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_deca
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 56de35e033b2
+# Checksums: 0ce66045b8ba 20bf0e435d11 d180c82418d0
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -3076,8 +3076,12 @@ ENVPOOL_FRAME_RATES = {  # steps in a real second, by family and id. The first m
 
 
 def import_envpool() -> Any:
-    with contextlib.suppress(OSError):  # Without this, envpool 1.2.5 exits when MuJoCo renders.
-        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    """envpool 1.2.5 exits when MuJoCo draws, unless the EGL that it is bound to is global."""
+    egl: Path | str = "libEGL.so.1"
+    if imported := sys.modules.get("envpool"):  # It may then be bound to the copy in its wheel.
+        egl = next(Path(imported.__path__[0] + ".libs").glob("libEGL*"), egl)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(str(egl), ctypes.RTLD_GLOBAL)
     return import_name("envpool", "Install it, libegl1 and libopengl0, or change --env-backend.")
 
 

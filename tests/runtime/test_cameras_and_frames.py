@@ -49,9 +49,10 @@ def test_the_layout_finds_each_key_in_the_newest_frame():
 
 
 @pytest.mark.slow
-def test_one_picture_an_action_is_the_last_that_envpool_would_have_drawn():
-    # In a process of its own: envpool 1.2.5 cannot draw if it was imported before EGL.
-    program = f"import runpy; runpy.run_path({__file__!r})['compare_with_envpool_s_pictures']()"
+@pytest.mark.parametrize("imports", ["runpy", "envpool, runpy"])
+def test_one_picture_an_action_is_the_last_that_envpool_would_have_drawn(imports):
+    """Also in a program that has imported envpool itself, which binds it to another EGL."""
+    program = f"import {imports}; runpy.run_path({__file__!r})['compare_with_envpool_s_pictures']()"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

@@ -6,7 +6,9 @@ import contextlib
 import ctypes
 import importlib.metadata
 import re
+import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -48,8 +50,12 @@ ENVPOOL_FRAME_RATES = {  # steps in a real second, by family and id. The first m
 
 
 def import_envpool() -> Any:
-    with contextlib.suppress(OSError):  # Without this, envpool 1.2.5 exits when MuJoCo renders.
-        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    """envpool 1.2.5 exits when MuJoCo draws, unless the EGL that it is bound to is global."""
+    egl: Path | str = "libEGL.so.1"
+    if imported := sys.modules.get("envpool"):  # It may then be bound to the copy in its wheel.
+        egl = next(Path(imported.__path__[0] + ".libs").glob("libEGL*"), egl)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(str(egl), ctypes.RTLD_GLOBAL)
     return import_name("envpool", "Install it, libegl1 and libopengl0, or change --env-backend.")
 
 
