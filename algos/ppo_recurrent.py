@@ -782,7 +782,7 @@ LEGACY: dict[str, Any] = {}
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 d180c82418d0
+# Checksums: 0ce66045b8ba 20bf0e435d11 5ba4a0c805ca
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -4955,7 +4955,8 @@ def count_devices(flags: Flags) -> int:
 # ---- presets.py ----------------------------------------------------------------------------------
 # Which of a file's presets apply to a run.
 
-TRAIT_WORDS = {"images", "goals"}
+TRAIT_WORDS = {"images", "goals", "coarse"}
+COARSE_RATE = 20  # steps in a real second, or fewer
 
 
 def traits_of(flags: Flags) -> set[str]:
@@ -4966,7 +4967,11 @@ def traits_of(flags: Flags) -> set[str]:
     one_copy = dataclasses.replace(flags, num_envs=1, async_envs=False, frame_stack=1)
     try:
         with contextlib.closing(Environment(one_copy, seed=0)) as env:
-            traits = {"images": bool(env.image_shapes), "goals": env.has_goals}
+            traits = {
+                "images": bool(env.image_shapes),
+                "goals": env.has_goals,
+                "coarse": env.source.frame_rate <= COARSE_RATE,
+            }
     except (UsageError, RunError):  # The run will open it too, and say what is wrong.
         return set()
     return {word for word, is_there in traits.items() if is_there}

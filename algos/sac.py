@@ -914,7 +914,8 @@ def require_room(settings: Settings, env: Spaces, frame: Any, capacity: int) -> 
 # ==== Presets =====================================================================================
 
 # A preset applies when each word of its name is the run's environment id, family, backend or
-# device, or "goals" or "images" where it has those. Later ones beat earlier ones, and flags all.
+# device, or "goals" or "images" where it has those, or "coarse" where a second has at most 20
+# steps. Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     "classic_control": dict(total_timesteps=60_000),
     "mujoco": dict(buffer_size=500_000),  # With a million rows, Humanoid would take over 2 GB.
@@ -927,12 +928,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         learning_rate=1e-3,
         target_entropy_scale=1.0,
     ),
+    # That horizon is a second of a hopper's time. As many steps of an ant's would take seven.
+    "gym coarse": dict(gamma=0.97, weight_decay=0.01),
     # A quadruped needs much noise to find its feet, and a runner little to find its speed.
     "dmc": dict(
         total_timesteps=250_000,
         action_repeat=3,
         num_critics=1,
-        gamma=0.97,
+        gamma=0.985,
+        weight_decay=0.01,  # With more, a finger or a fish does not learn to aim.
         initial_entropy_scale=0.0,
         target_entropy_scale=1.0,
     ),
@@ -968,7 +972,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         action_repeat=4,
         updates_per_step=1.5,  # Pictures are dear to draw, so each is learned from more often.
         batch_size=64,
+        gamma=0.97,
         noise_hold=4,
+        weight_decay=0.1,
         initial_entropy_scale=None,
         target_entropy_scale=0.5,
     ),
@@ -1031,7 +1037,7 @@ LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_deca
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 d180c82418d0
+# Checksums: 0ce66045b8ba 20bf0e435d11 5ba4a0c805ca
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -5204,7 +5210,8 @@ def count_devices(flags: Flags) -> int:
 # ---- presets.py ----------------------------------------------------------------------------------
 # Which of a file's presets apply to a run.
 
-TRAIT_WORDS = {"images", "goals"}
+TRAIT_WORDS = {"images", "goals", "coarse"}
+COARSE_RATE = 20  # steps in a real second, or fewer
 
 
 def traits_of(flags: Flags) -> set[str]:
@@ -5215,7 +5222,11 @@ def traits_of(flags: Flags) -> set[str]:
     one_copy = dataclasses.replace(flags, num_envs=1, async_envs=False, frame_stack=1)
     try:
         with contextlib.closing(Environment(one_copy, seed=0)) as env:
-            traits = {"images": bool(env.image_shapes), "goals": env.has_goals}
+            traits = {
+                "images": bool(env.image_shapes),
+                "goals": env.has_goals,
+                "coarse": env.source.frame_rate <= COARSE_RATE,
+            }
     except (UsageError, RunError):  # The run will open it too, and say what is wrong.
         return set()
     return {word for word, is_there in traits.items() if is_there}

@@ -14,7 +14,8 @@ from .files import Record
 from .flags import Flags
 from .sources.finding import SOURCES
 
-TRAIT_WORDS = {"images", "goals"}
+TRAIT_WORDS = {"images", "goals", "coarse"}
+COARSE_RATE = 20  # steps in a real second, or fewer
 
 
 def traits_of(flags: Flags) -> set[str]:
@@ -25,7 +26,11 @@ def traits_of(flags: Flags) -> set[str]:
     one_copy = dataclasses.replace(flags, num_envs=1, async_envs=False, frame_stack=1)
     try:
         with contextlib.closing(Environment(one_copy, seed=0)) as env:
-            traits = {"images": bool(env.image_shapes), "goals": env.has_goals}
+            traits = {
+                "images": bool(env.image_shapes),
+                "goals": env.has_goals,
+                "coarse": env.source.frame_rate <= COARSE_RATE,
+            }
     except (UsageError, RunError):  # The run will open it too, and say what is wrong.
         return set()
     return {word for word, is_there in traits.items() if is_there}

@@ -80,6 +80,24 @@ def test_a_shift_moves_each_image_by_itself_and_repeats_its_edge():
     assert {each.tobytes() for each in np.asarray(shifted)} == crops
 
 
+@pytest.mark.parametrize(
+    ("cut", "size", "stride"),
+    [
+        (partial(sac.tiles, size=4), 4, 4),
+        (partial(sac.patches, size=3, stride=2), 3, 2),
+        (partial(sac.patches, size=3, stride=1), 3, 1),
+    ],
+)
+def test_a_dense_layer_on_patches_is_a_convolution(cut, size, stride):
+    random = np.random.default_rng(0)
+    images = random.normal(size=(2, 14, 19, 3)).astype("float32")
+    kernel = random.normal(size=(size, size, 3, 5)).astype("float32")
+    expected = jax.lax.conv_general_dilated(
+        images, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    np.testing.assert_allclose(cut(images) @ kernel.reshape(-1, 5), expected, atol=1e-4)
+
+
 def test_pixels_stay_bytes_train_the_encoder_and_resume():
     task = f"--env-id tiny_envs:Spaces-v0 {kwargs(observations='image')} --eval-episodes 0"
     folder = train("sac", f"{task} --total-timesteps 48")

@@ -43,6 +43,15 @@ def test_deepmind_control_and_gym_mujoco_get_their_own_family_s_preset():
     assert (gym["action_repeat"], gym["num_critics"], gym["time_budget"]) == (1, 2, 300)
 
 
+def test_sac_s_discount_on_gym_mujoco_follows_how_long_a_step_lasts():
+    script = str(experiments("mujoco")[0].script)
+    tasks = ["Hopper-v4", "Swimmer-v5", "Ant-v5", "Pusher-v5"]  # 125, 25, 20 and 20 steps a second
+    commands = [[script, "--env-id", task] for task in tasks]
+    commands.append([script, "--env-id", "Ant-v5", "--gamma", "0.9"])
+    discounts = [settings["gamma"] for settings in resolve_settings(commands)]
+    assert discounts == [0.993, 0.993, 0.97, 0.97, 0.9]
+
+
 def test_the_report_shows_published_scores_beside_an_unaltered_task_alone():
     store("1", 700, "plain", env_id="CheetahRun-v1", action_repeat=2)
     store("2", 990, "light", env_id="CheetahRun-v1", env_kwargs={"frame_skip": 4})
