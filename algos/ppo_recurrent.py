@@ -782,7 +782,7 @@ LEGACY: dict[str, Any] = {}
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 5ba4a0c805ca
+# Checksums: 0ce66045b8ba 20bf0e435d11 a77dd8e8ea42
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -6079,6 +6079,9 @@ class CallInFlight(NamedTuple):
     sent: Any
     iterations: int
 
+    def is_over(self) -> bool:
+        return all(array.is_ready() for array in jax.tree.leaves(self.sent))
+
 
 class TrainingLoop:
     """Each call is sent off before the last one's results are read, so the device never waits."""
@@ -6155,6 +6158,9 @@ class TrainingLoop:
                 in_flight = self.send_next(ahead=earlier.iterations if earlier else 0)
                 if in_flight and STOP_REQUEST.is_made and self.source.steps_in_python:
                     in_flight = None  # The source has skipped some of its steps.
+                if in_flight and not earlier and in_flight.is_over():
+                    # As with envpool on a CPU. Read later, it would be charged the next one's time.
+                    earlier, in_flight = in_flight, None
                 if earlier:
                     self.receive(earlier)
                     if self.training:

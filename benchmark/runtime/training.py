@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from .clock import LONGEST_CALL
@@ -66,6 +67,9 @@ class LoneDispatcher:
 class CallInFlight(NamedTuple):
     sent: Any
     iterations: int
+
+    def is_over(self) -> bool:
+        return all(array.is_ready() for array in jax.tree.leaves(self.sent))
 
 
 class TrainingLoop:
@@ -143,6 +147,9 @@ class TrainingLoop:
                 in_flight = self.send_next(ahead=earlier.iterations if earlier else 0)
                 if in_flight and STOP_REQUEST.is_made and self.source.steps_in_python:
                     in_flight = None  # The source has skipped some of its steps.
+                if in_flight and not earlier and in_flight.is_over():
+                    # As with envpool on a CPU. Read later, it would be charged the next one's time.
+                    earlier, in_flight = in_flight, None
                 if earlier:
                     self.receive(earlier)
                     if self.training:

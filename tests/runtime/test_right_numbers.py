@@ -218,3 +218,23 @@ def test_an_evaluation_ends_within_the_announced_limit(env_id):
 def test_a_game_for_two_gets_a_sentence(capsys):
     assert run("ppo", "--env-id TicTacToe-v1") == 2
     assert "game for 2 players" in capsys.readouterr().err
+
+
+def test_a_call_that_is_over_on_its_return_is_timed_before_the_next_is_made(monkeypatch):
+    """Or it would be charged for both, the next for nothing, and a budget would be overrun."""
+    send, events = ppo.LoneDispatcher.send, []
+    time_call = ppo.Clock.time_call
+
+    def send_and_wait(dispatcher, shares, count):
+        events.append("sent")
+        return jax.block_until_ready(send(dispatcher, shares, count))
+
+    def note_timing(clock, iterations):
+        events.append("timed")
+        time_call(clock, iterations)
+
+    monkeypatch.setattr(ppo.LoneDispatcher, "send", send_and_wait)
+    monkeypatch.setattr(ppo.Clock, "time_call", note_timing)
+    train("ppo", "--env-id Pendulum-v1 --action-repeat 2 --total-timesteps 4000 --eval-episodes 0")
+    assert len(events) > 6
+    assert events == ["sent", "timed"] * (len(events) // 2)
