@@ -782,7 +782,7 @@ LEGACY: dict[str, Any] = {}
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 a77dd8e8ea42
+# Checksums: 0ce66045b8ba 20bf0e435d11 5a28b33228db
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -4090,7 +4090,7 @@ def announce_evaluation(episodes: list[Metrics], step: int, counted: set[str]) -
     metrics |= {f"eval/{name}": count for name, count in counts.items() if count}
 
     line = f"step {step:,}: return {returns.mean():.1f} ± {returns.std():.1f}"
-    line += f" over {len(returns)} episodes"
+    line += " in one episode" if len(returns) == 1 else f" over {len(returns)} episodes"
     if counts["cut_episodes"]:
         line += f", {counts['cut_episodes']} of them cut at --eval-max-episode-steps"
     say(line)

@@ -6,7 +6,7 @@ Haarnoja et al., 2018 (arXiv 1812.05905), whose equation numbers are used below.
 - Rewards are scaled by the returns seen so far, and learning rates anneal (SimbaV2, 2502.15280).
 - Exploration noise is held for a random number of steps (ez-greedy, 2006.01782; FlashSAC).
 - DeepMind Control, where no episode ends in a fall, has one critic and not two (Simba). Its target
-  entropy falls as the budget is spent.
+  entropy falls as the budget is spent, and new steps are replayed more than old (2605.10236).
 - Steps and updates come in bursts, so that each burst is one call of compiled code.
 Tasks with goals or cameras add hindsight replay or DrQ. Each has a section, which you may skip.
 
@@ -57,6 +57,7 @@ class Settings:
     updates_per_step: Positive = 0.5  # critic updates for each step of an environment
     batch_size: Count = 128  # transitions in an update
     buffer_size: Count = 1_000_000  # steps that the replay buffer holds
+    recency_bias: Count = 1  # how many times as often its newest step is drawn as its oldest
     learning_starts: Whole = 5000  # steps before the first update; a new agent acts at random
     learning_rate: Positive = 2e-3  # Adam's step size at the start
     policy_lr: Positive | None = None  # the actor's step size, if not --learning-rate
@@ -83,7 +84,7 @@ class Settings:
     def check(self) -> None:
         require_at_most(self, num_steps=10**5, batch_size=2**17, n_step=1000, hidden_sizes=8192)
         require_at_most(self, updates_per_step=1000, policy_frequency=16, num_critics=20)
-        require_at_most(self, image_shift=64)
+        require_at_most(self, image_shift=64, recency_bias=10**9)
         rows = max(math.ceil(self.learning_starts / self.num_envs), self.num_steps + self.n_step)
         require(
             self.buffer_size >= rows * self.num_envs,
@@ -331,6 +332,14 @@ class Batch(NamedTuple):
     valid: Array  # False where the environment ignored the action and reset
 
 
+def draw_indices(count: Array, bias: int, size: int, key: Array) -> Array:
+    """From 0 up to `count`, with chances that grow geometrically to `bias` times the first."""
+    if bias == 1:
+        return jax.random.randint(key, (size,), 0, count)
+    share = jnp.log1p((bias - 1) * jax.random.uniform(key, (size,))) / math.log(bias)
+    return jnp.minimum((share * count).astype(int), count - 1)
+
+
 class Replay(NamedTuple):
     """A ring of rows, (capacity, envs, ...), in the order of time."""
 
@@ -352,7 +361,8 @@ class Replay(NamedTuple):
     def draw(self, settings: Settings, frames: int, size: int, key: Array) -> Windows:
         """Rows are left out while their windows are not complete, or once they lack a frame."""
         choices = (self.filled - settings.n_step - (frames - 1)) * settings.num_envs
-        starts, envs = jnp.divmod(jax.random.randint(key, (size,), 0, choices), settings.num_envs)
+        indices = draw_indices(choices, settings.recency_bias, size, key)
+        starts, envs = jnp.divmod(indices, settings.num_envs)
         first = self.position - self.filled + (frames - 1) + starts
         places = (first + jnp.arange(1 + settings.n_step)[:, None]) % self.capacity
         following = (places[1:], envs)
@@ -935,8 +945,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         total_timesteps=250_000,
         action_repeat=3,
         num_critics=1,
-        gamma=0.985,
-        weight_decay=0.01,  # With more, a finger or a fish does not learn to aim.
+        recency_bias=150,
+        gamma=0.975,
+        weight_decay=0.03,  # With 0.1, a finger or a fish does not learn to aim.
         initial_entropy_scale=0.0,
         target_entropy_scale=1.0,
     ),
@@ -972,6 +983,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         action_repeat=4,
         updates_per_step=1.5,  # Pictures are dear to draw, so each is learned from more often.
         batch_size=64,
+        recency_bias=1,
         gamma=0.97,
         noise_hold=4,
         weight_decay=0.1,
@@ -1037,7 +1049,7 @@ LEGACY: dict[str, Any] = dict(normalise_returns=False, noise_hold=1, weight_deca
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 a77dd8e8ea42
+# Checksums: 0ce66045b8ba 20bf0e435d11 5a28b33228db
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -4345,7 +4357,7 @@ def announce_evaluation(episodes: list[Metrics], step: int, counted: set[str]) -
     metrics |= {f"eval/{name}": count for name, count in counts.items() if count}
 
     line = f"step {step:,}: return {returns.mean():.1f} ± {returns.std():.1f}"
-    line += f" over {len(returns)} episodes"
+    line += " in one episode" if len(returns) == 1 else f" over {len(returns)} episodes"
     if counts["cut_episodes"]:
         line += f", {counts['cut_episodes']} of them cut at --eval-max-episode-steps"
     say(line)

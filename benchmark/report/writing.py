@@ -109,5 +109,6 @@ def write_report(folders: list[Path], out: Path, wishes: Wishes) -> None:
         if variant.missing and variant.scores:
             lacking = ", ".join(variant.missing)
             warn(f"{variant.label} is not compared across environments: no result on {lacking}.")
-    counts = f"{len(report.run_rows)} runs, {len(report.unfinished)} of them unfinished."
+    runs = len(report.run_rows)
+    counts = f"{runs} {'run' if runs == 1 else 'runs'}, {len(report.unfinished)} unfinished."
     print(f"{counts} Open {out / 'index.html'}")

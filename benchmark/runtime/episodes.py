@@ -65,7 +65,7 @@ def announce_evaluation(episodes: list[Metrics], step: int, counted: set[str]) -
     metrics |= {f"eval/{name}": count for name, count in counts.items() if count}
 
     line = f"step {step:,}: return {returns.mean():.1f} ± {returns.std():.1f}"
-    line += f" over {len(returns)} episodes"
+    line += " in one episode" if len(returns) == 1 else f" over {len(returns)} episodes"
     if counts["cut_episodes"]:
         line += f", {counts['cut_episodes']} of them cut at --eval-max-episode-steps"
     say(line)

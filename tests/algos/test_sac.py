@@ -91,6 +91,26 @@ def test_target_entropy_counts_every_action_dimension_and_may_move(initial, targ
     assert sac.target_entropy(flags, sac.Environment(flags, 0), spent=0.25) == target
 
 
+@pytest.mark.parametrize("bias", [1, 2, 150, 10**6])
+def test_the_chance_of_a_draw_grows_geometrically(bias):
+    count, draws = 40, 200_000
+    indices = sac.draw_indices(count, bias, draws, jax.random.PRNGKey(0))
+    weights = float(bias) ** (np.arange(count) / count)
+    shares = np.bincount(indices, minlength=count) / draws
+    assert shares == pytest.approx(weights / weights.sum(), abs=0.003)
+
+
+def test_a_bias_favours_the_newest_steps_of_a_ring_that_has_wrapped():
+    """The observation is the time. Of 50 steps, those from 30 to 46 have whole windows."""
+    times = jax.numpy.roll(jax.numpy.arange(30, 50), 10)[:, None].repeat(2, axis=1)
+    replay = sac.Replay(sac.Row(times, times, times, times, times), position=10, filled=20)
+    settings = sac.Settings(num_envs=2, n_step=3, recency_bias=100)
+    windows = replay.draw(settings, 1, 100_000, jax.random.PRNGKey(0))
+    drawn = np.asarray(times[windows.places[0], windows.envs])
+    weights = 100.0 ** (np.arange(17) / 17)
+    assert np.bincount(drawn - 30) / len(drawn) == pytest.approx(weights / weights.sum(), abs=0.005)
+
+
 @pytest.mark.parametrize("length", [12, 28, 60])
 def test_windows_stop_at_episode_ends_and_cross_the_wrap_around(length):
     """The observation is the time, so that a window names the steps it covers."""
