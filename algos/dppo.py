@@ -726,8 +726,9 @@ def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **
 
 # ==== Presets =====================================================================================
 
-# A preset applies when each word of its name is the run's environment id, family, backend
-# or device. Later presets beat earlier ones, and flags beat them all.
+# A preset applies when each word of its name is the run's environment id, family, backend or
+# device, or "coarse" where a second has at most 20 steps. Later presets beat earlier ones, and
+# flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     # Without these two, a long run's mean action drifts past its bounds in states seldom seen.
     "classic_control": dict(ent_coef=0.01, action_penalty=0.01, initial_log_std=0.0),
@@ -735,7 +736,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         gamma=0.997, gae_lambda=0.97, ent_coef=0.005, action_penalty=0.01, num_quantiles=16
     ),
     "toy_text": dict(ent_coef=0.03, update_epochs=4, learning_rate=1e-3, gamma=0.98),
-    "gym": dict(learning_rate=3e-4, hidden_sizes=(128, 128), initial_log_std=-1.0),
+    "gym": dict(learning_rate=3e-4, hidden_sizes=(128, 128)),
+    # A long step feels all of its noise. Over short ones it averages out, and a hopper only dives.
+    "gym coarse": dict(initial_log_std=-1.0),
     "mujoco": dict(action_penalty=0.01),
     # With a choice for each item or cell, one wide layer learns more than two narrow ones.
     "jumanji": dict(
@@ -889,7 +892,7 @@ LEGACY: dict[str, Any] = dict(scaled_reward_clip=10.0, noise_floor=0.0, mean_coe
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 5a28b33228db
+# Checksums: 0ce66045b8ba 20bf0e435d11 4a6c621e8a5f
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -5066,10 +5069,11 @@ TRAIT_WORDS = {"images", "goals", "coarse"}
 COARSE_RATE = 20  # steps in a real second, or fewer
 
 
-def traits_of(flags: Flags) -> set[str]:
-    """What only the environment itself can tell. It is opened for that only if a preset asks."""
-    asked = {word for name in PRESETS for word in name.split()}
-    if not TRAIT_WORDS & asked or flags.resume or flags.watch:
+def traits_of(flags: Flags, known_words: set[str]) -> set[str]:
+    """What only the environment itself can tell. It is opened only if a preset depends on it."""
+    open_questions = [set(name.split()) - known_words for name in PRESETS]
+    is_asked = any(words and words <= TRAIT_WORDS for words in open_questions)
+    if not is_asked or flags.resume or flags.watch:
         return set()
     one_copy = dataclasses.replace(flags, num_envs=1, async_envs=False, frame_stack=1)
     try:
@@ -5087,7 +5091,7 @@ def traits_of(flags: Flags) -> set[str]:
 def preset_for(flags: Flags) -> Record:
     source = SOURCES[flags.env_backend]
     words = {flags.env_id, *source.family_of(flags.env_id), source.name, jax.default_backend()}
-    words |= traits_of(flags)
+    words |= traits_of(flags, words)
     preset = {"total_timesteps": 1_000_000} | source.defaults_of(flags.env_id)
     for name, values in PRESETS.items():
         if set(name.split()) <= words:

@@ -782,7 +782,7 @@ LEGACY: dict[str, Any] = {}
 #
 # Runtime: the same text in every algorithm file, and no part of the algorithm. You may stop here.
 # `jitrl bundle` generates it and the vocabulary from jitrl's benchmark/runtime/. Edit them there.
-# Checksums: 0ce66045b8ba 20bf0e435d11 5a28b33228db
+# Checksums: 0ce66045b8ba 20bf0e435d11 4a6c621e8a5f
 # ==================================================================================================
 
 NAMES_ABOVE = dict(globals())  # so that a name which both halves define is noticed
@@ -4959,10 +4959,11 @@ TRAIT_WORDS = {"images", "goals", "coarse"}
 COARSE_RATE = 20  # steps in a real second, or fewer
 
 
-def traits_of(flags: Flags) -> set[str]:
-    """What only the environment itself can tell. It is opened for that only if a preset asks."""
-    asked = {word for name in PRESETS for word in name.split()}
-    if not TRAIT_WORDS & asked or flags.resume or flags.watch:
+def traits_of(flags: Flags, known_words: set[str]) -> set[str]:
+    """What only the environment itself can tell. It is opened only if a preset depends on it."""
+    open_questions = [set(name.split()) - known_words for name in PRESETS]
+    is_asked = any(words and words <= TRAIT_WORDS for words in open_questions)
+    if not is_asked or flags.resume or flags.watch:
         return set()
     one_copy = dataclasses.replace(flags, num_envs=1, async_envs=False, frame_stack=1)
     try:
@@ -4980,7 +4981,7 @@ def traits_of(flags: Flags) -> set[str]:
 def preset_for(flags: Flags) -> Record:
     source = SOURCES[flags.env_backend]
     words = {flags.env_id, *source.family_of(flags.env_id), source.name, jax.default_backend()}
-    words |= traits_of(flags)
+    words |= traits_of(flags, words)
     preset = {"total_timesteps": 1_000_000} | source.defaults_of(flags.env_id)
     for name, values in PRESETS.items():
         if set(name.split()) <= words:

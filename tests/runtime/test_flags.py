@@ -86,6 +86,25 @@ def test_a_module_in_the_current_folder_is_found(tmp_path, capsys):
     assert settings("--env-id my_own_task:Mine-v0", capsys)["env_backend"] == "gymnasium"
 
 
+@pytest.mark.parametrize("name", ["ppo", "dppo"])
+@pytest.mark.parametrize(("env_id", "log_std"), [("Ant-v4", -1.0), ("Hopper-v4", -0.5)])
+def test_a_task_with_long_steps_begins_with_less_noise(name, env_id, log_std, capsys):
+    assert settings(f"--env-id {env_id}", capsys, name)["initial_log_std"] == log_std
+
+
+@pytest.mark.parametrize(("name", "is_opened"), [("ppo", False), ("sac", True)])
+def test_a_task_is_opened_only_for_a_preset_that_could_apply(name, is_opened, tmp_path, capsys):
+    (tmp_path / f"watched_by_{name}.py").write_text(
+        "import pathlib, gymnasium, tiny_envs\n"
+        "def make(**options):\n"
+        "    pathlib.Path('opened').touch()\n"
+        "    return tiny_envs.Counter()\n"
+        f"gymnasium.register('WatchedBy{name}-v0', make)\n"
+    )
+    settings(f"--env-id watched_by_{name}:WatchedBy{name}-v0", capsys, name)
+    assert (tmp_path / "opened").exists() == is_opened
+
+
 def test_values_are_read_by_their_types(capsys):
     flags = "--initial-log-std -1e-1 --hidden-sizes --reward_clip=None --anneal-lr false --track"
     found = settings(f"{flags} --env-id Pendulum-v1 --checkpoint-every-seconds 2m", capsys)
