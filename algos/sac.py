@@ -778,7 +778,7 @@ def in_hindsight(
     reward, is_reached = env.judge(achieved[1:], jnp.broadcast_to(goal, achieved[1:].shape))
     _, was_reached = env.judge(achieved[1:], desired[:-1])
     has_failed = windows.terminated & ~was_reached  # as by a fall, which no goal would change
-    ends_at_goal = jnp.asarray(learner.ends_at_goal) >= 0
+    ends_at_goal = jnp.asarray(learner.ends_at_goal) > 0  # Only real steps can show that.
     terminated = jnp.where(ends_at_goal, is_reached | has_failed, windows.terminated)
     relabelled = windows._replace(reward=clip_reward(settings, reward), terminated=terminated)
     batch = replay.transitions(relabelled, settings.gamma, env.frames)

@@ -51,6 +51,16 @@ def test_a_relabelled_window_is_what_its_episode_would_have_given_for_that_goal(
     assert np.mean(relabelled) == pytest.approx(0.8, abs=0.06)
 
 
+@pytest.mark.parametrize("shift", [0.0, -1.0])
+def test_hindsight_adds_no_termination_to_a_task_that_never_showed_one(shift):
+    task = dict(env_id="rich_envs:DenseLine", env_kwargs={"shift": shift})
+    flags, env, learner = collected(buffer_size=120, her_goals=4, **task)
+    windows = learner.replay.draw(flags, 1, 400, KEY)
+    batch = jax.device_get(sac.in_hindsight(flags, env, learner, windows, KEY))
+    assert batch.valid.sum() > 200
+    assert (batch.discount[batch.valid] >= 0.99**3 - 1e-6).all()
+
+
 @pytest.mark.parametrize("task", ["rich_envs:Line", "FetchPush-v4"])
 def test_hindsight_is_on_where_there_are_goals(task):
     folder = train("sac", f"--env-id {task} --total-timesteps 64 --eval-episodes 0")

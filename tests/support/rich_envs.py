@@ -162,3 +162,14 @@ class JaxTally(Episodes):
 
     def advance(self, key, total, action):
         return action, total + action[0], total, False
+
+
+class DenseLine(Line):
+    """The reward falls with the distance from 1 + `shift`, and no step matches a goal exactly."""
+
+    def __init__(self, shift=0.0):
+        super().__init__()
+        self.shift = shift
+
+    def compute_reward(self, achieved, goal, info):
+        return np.exp(-3 * abs(achieved - goal)[..., 0]) + self.shift
