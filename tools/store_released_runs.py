@@ -20,11 +20,16 @@ TINY = "--num-envs 2 --num-steps 8 --hidden-sizes 8 --eval-episodes 3 --keep-che
 PENDULUM = """--env-id Pendulum-v1 --env-kwargs '{"max_episode_steps": 20}'"""
 NESTED = """--env-kwargs '{"observations": "nested", "actions": "lopsided"}'"""
 LEARNING = "--total-timesteps 256 --log-every-steps 64 --learning-rate 0.02"
+REPLAY = "--learning-starts 32 --batch-size 8 --buffer-size 512"
 RUNS = {
     "ppo": f"ppo {PENDULUM}",
     "dppo": f"dppo {PENDULUM} --num-quantiles 4 --risk-measure wang --risk-range -1 1",
-    "sac": f"sac {PENDULUM} --learning-starts 32 --batch-size 8 --buffer-size 512",
+    "sac": f"sac {PENDULUM} {REPLAY}",
     "dict": f"ppo --env-id tiny_envs:Spaces-v0 {NESTED}",
+    "recurrent": f"ppo_recurrent {PENDULUM} --memory-size 4 --num-minibatches 2",
+    "masked": "ppo --env-id rich_envs:Gate",
+    "cameras": "ppo --env-id rich_envs:Studio --actor-keys camera joints --frame-stack 2",
+    "hindsight": f"sac --env-id rich_envs:Line {REPLAY}",
 }
 SUITE = """\
 algorithms = ["sac", "ppo"]
@@ -57,7 +62,7 @@ def store_unfinished_grid() -> None:
 
 def store(archive: Path) -> None:
     os.environ["PYTHONPATH"] = str(TESTS)
-    for name in ("ppo", "dppo", "sac"):
+    for name in ("ppo", "dppo", "sac", "ppo_recurrent"):
         shutil.copy(find_script(name, Path()), f"{name}.py")
     for folder, call in RUNS.items():
         name, *flags = shlex.split(f"{call} {TINY} {LEARNING} --run-dir {folder}")

@@ -24,8 +24,13 @@ from jitrl.script.module import import_script
 
 pytestmark = pytest.mark.slow
 
-RELEASES = ["77a3e57", "1a26164"]
+RELEASES = ["77a3e57", "1a26164", "51053b9"]
 RUNS = {"ppo": "ppo", "dppo": "dppo", "sac": "sac", "dict": "ppo"}
+LATER_RUNS = {"recurrent": "ppo_recurrent", "masked": "ppo", "cameras": "ppo", "hindsight": "sac"}
+STORED_RUNS = [
+    *((release, *stored) for release in RELEASES for stored in RUNS.items()),
+    *(("51053b9", *stored) for stored in LATER_RUNS.items()),
+]
 each_release = pytest.mark.parametrize("release", RELEASES)
 
 
@@ -38,8 +43,7 @@ def released_file(name):
     return import_script(Path(f"{name}.py").absolute())
 
 
-@each_release
-@pytest.mark.parametrize(("folder", "name"), RUNS.items())
+@pytest.mark.parametrize(("release", "folder", "name"), STORED_RUNS)
 def test_a_run_replays_to_the_same_returns_and_resumes(release, folder, name, capsys):
     unpack(release)
     stored, rows = read(f"{folder}/result.json"), metrics(folder)
@@ -55,7 +59,7 @@ def test_a_run_replays_to_the_same_returns_and_resumes(release, folder, name, ca
     assert after["earlier_scripts"] == [config["script_sha256"]]
     assert differences(config["settings"], after["settings"]) == ["total_timesteps"]
     if name == "sac":
-        assert arrays("sac/checkpoints/replay.npz")["replay/filled"] == 160
+        assert arrays(f"{folder}/checkpoints/replay.npz")["replay/filled"] == 160
 
 
 @each_release
@@ -81,7 +85,7 @@ def test_a_resumed_run_learns_as_it_would_have_under_the_released_file(release, 
 )
 def test_a_seeded_run_gives_the_newest_release_s_checkpoint(name, task, as_then):
     """To the bit, as users compile. The flags of these tests make XLA round in other places."""
-    unpack(RELEASES[-1])
+    unpack("1a26164")
     flags = f"--env-id {task} --total-timesteps 160 --eval-episodes 0"
     expected = arrays(checkpoints(train(released_file(name), flags, "then"))[-1])
     actual = arrays(checkpoints(train(name, f"{flags} {as_then}", "now"))[-1])
@@ -92,8 +96,9 @@ def test_a_seeded_run_gives_the_newest_release_s_checkpoint(name, task, as_then)
 @each_release
 def test_the_runs_are_reported(release):
     unpack(release)
-    reported = [float(row["final_return_iqm"]) for row in summary(" ".join(RUNS))]
-    stored = [read(f"{run}/result.json")["eval_return_mean"] for run in RUNS]
+    folders = [folder for stored_by, folder, _ in STORED_RUNS if stored_by == release]
+    reported = [float(row["final_return_iqm"]) for row in summary(" ".join(folders))]
+    stored = [read(f"{folder}/result.json")["eval_return_mean"] for folder in folders]
     assert sorted(reported) == sorted(stored)
 
 
