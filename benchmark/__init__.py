@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 from .errors import RunError, UsageError
 
 if TYPE_CHECKING:
-    from .policy.loading import load_policy
+    from .policy.api import load_policy
     from .policy.playing import Policy
     from .policy.training import TrainedRun, train
 
+__version__ = "0.2.0"
 __all__ = ["Policy", "RunError", "TrainedRun", "UsageError", "load_policy", "train"]
 
 HOMES = {
     "Policy": "playing",
-    "load_policy": "loading",
+    "load_policy": "api",
     "TrainedRun": "training",
     "train": "training",
 }

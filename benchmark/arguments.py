@@ -6,7 +6,7 @@ import math
 import re
 
 from .errors import require
-from .runtime.spelling import parse_seconds, parse_whole
+from .spelling import parse_seconds, parse_whole
 
 LARGEST_COUNT = 2**20
 

@@ -4,13 +4,14 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from . import __version__
 from .driver.command import add_run_flags, run
 from .envs.command import add_scenarios_flags, scenarios
 from .errors import exit_status_of
-from .policy.commands import CONDITIONS, add_evaluate_flags, add_export_flags, evaluate, export
+from .policy.command import CONDITIONS, add_evaluate_flags, add_export_flags, evaluate, export
 from .report.command import add_report_flags, report
 from .script.bundle import add_bundle_flags, bundle
-from .throughput.commands import add_gpu_flags, add_throughput_flags, gpu, throughput
+from .throughput.command import add_gpu_flags, add_throughput_flags, gpu, throughput
 from .tuning.command import add_tune_flags, tune
 
 PASSED_ON = "Any other flag, such as --learning-rate 3e-4, is passed on to every run."
@@ -29,7 +30,7 @@ COMMANDS = [
     Command(tune, add_tune_flags, "search for better settings with Optuna", PASSED_ON),
     Command(evaluate, add_evaluate_flags, "score finished runs under other conditions", CONDITIONS),
     Command(export, add_export_flags, "write a run's policy as an ONNX file"),
-    Command(bundle, add_bundle_flags, "give a copy of an algorithm file today's runtime"),
+    Command(bundle, add_bundle_flags, "give a copy of an algorithm file today's core"),
     Command(gpu, add_gpu_flags, "measure a GPU from end to end, into a table", PASSED_ON),
     Command(throughput, add_throughput_flags, "time the simulator and the learners", PASSED_ON),
     Command(scenarios, add_scenarios_flags, "generate procedural driving scenarios"),
@@ -39,6 +40,7 @@ COMMANDS = [
 def make_parser() -> argparse.ArgumentParser:
     description = "Benchmark, tune and use the algorithm files."
     parser = argparse.ArgumentParser("jitrl", description=description)
+    parser.add_argument("--version", action="version", version=f"jitrl {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         subparser = subparsers.add_parser(

@@ -1,19 +1,33 @@
-"""How a command ends: an exception as a sentence and an exit status. And warnings."""
+"""Errors, the exit status that each gives a command, and warnings."""
 
+import contextlib
+import difflib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
-from .runtime.errors import RunError, UsageError, as_flag, nearest_names, require
 
-__all__ = [
-    "RunError",
-    "UsageError",
-    "as_flag",
-    "exit_status_of",
-    "nearest_names",
-    "require",
-    "warn",
-]
+class UsageError(Exception):
+    """A mistake in the call: exit status 2."""
+
+
+class RunError(Exception):
+    """Work that cannot go on: exit status 1."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def nearest_names(name: str, known: Iterable[str]) -> str:
+    """List the three known names that are most like a misspelt one, whatever its case."""
+    spellings = {each.lower(): each for each in known}
+    matches = difflib.get_close_matches(name.lower(), spellings, n=3, cutoff=0)
+    return ", ".join(spellings[match] for match in matches)
 
 
 def exit_status_of(work: Callable[[], int]) -> int:
@@ -31,3 +45,12 @@ def exit_status_of(work: Callable[[], int]) -> int:
 
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def warn_on_error(what: str) -> Iterator[None]:
+    """Guard work that a run can do without."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{what} failed ({error!r}). The run goes on without it.")

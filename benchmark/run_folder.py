@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .runtime.files import Record, read_json, write_atomically
+from .files import Record, read_json, write_atomically
 
 Settings = dict[str, Any]  # as a script resolved them, by name
 EVALUATIONS = "evaluations"  # in a run's folder, where `jitrl evaluate` writes
@@ -17,6 +17,7 @@ INCIDENTAL = {
     "exp_name",
     "run_dir",
     "resume",
+    "resume_if_present",
     "watch",
     "print_config",
     "render",

@@ -23,8 +23,8 @@ SECONDS, TURNS = 4, 9
 
 def bare_timer(module: ModuleType, arguments: list[str]) -> Callable[[], float]:
     """The file's `iterate` alone, with nothing checked, logged or saved."""
-    flags, key = module.resolve_flags(arguments), jax.random.PRNGKey(0)
-    env = module.Environment(flags, 0)
+    flags, key = module.seams().resolve_flags(arguments), jax.random.PRNGKey(0)
+    env = module.make_env(flags, 0)
     start = jax.jit(
         lambda: module.init_learner(flags, env, module.init_agent(flags, env, key), key)
     )

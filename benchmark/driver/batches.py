@@ -8,12 +8,13 @@ from pathlib import Path
 from ..errors import require
 from ..run_folder import Settings, read_json
 from ..script.check_flags import describe_script
-from ..script.module import require_todays_runtime
+from ..script.module import require_todays_core
+from ..script.sections import require_unedited
 from .experiment import Experiment
 from .planned_run import PlannedRun
 from .process import Job
 
-MOST_SEEDS = 256  # in one process, which keeps two files open for each
+MOST_SEEDS = 256  # in one process, which keeps three files open for each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ class SharedJob(Job):
         configs = [read_json(member.folder / "config.json") for member in self.members]
         sharing = max(len(configs), *(config.get("seeds_in_process", 1) for config in configs))
         runs = [json.dumps(member.arguments_with_folder()) for member in self.members]
-        program = [sys.executable, "-P", "-m", "jitrl.seeds.stacked"]
+        program = [sys.executable, "-P", "-m", "jitrl.plugins.seeds"]
         return [*program, str(self.script), str(sharing), *runs]
 
 
@@ -46,7 +47,8 @@ def require_shareable(experiment: Experiment, settings: Settings) -> None:
         (settings.get("devices") or 1) == 1,
         "--seeds-per-process spreads its seeds over all devices by itself. Leave --devices out.",
     )
-    require_todays_runtime(experiment.script, describe_script(experiment.script).runtime_version)
+    require_todays_core(experiment.script, describe_script(experiment.script).core_version)
+    require_unedited(experiment.script.read_bytes(), {"train"}, "--seeds-per-process")
 
 
 def in_batches(runs: list[PlannedRun], size: int) -> list[list[PlannedRun]]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from ..arguments import count, duration, gigabytes, require_extra
 from ..errors import require
 from .batches import MOST_SEEDS
+from .flag_values import Flags, from_arguments
 from .grid import Options, run_grid
 from .process import LocalMachine, Machines
-from .spelling import Flags, from_arguments
 from .suite import SHIPPED_SUITES, make_plan
 
 

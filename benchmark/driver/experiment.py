@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import as_flag, require
-from ..runtime.files import file_name
-from ..runtime.sharing import shareable
+from ..files import file_name
 from ..script.check_flags import flag_type
-from .spelling import AskType, Flags, choices, to_arguments, to_words
+from ..secrets import shareable
+from .flag_values import AskType, Flags, choices, to_arguments, to_words
 
 MOST_RUNS = 100_000
 DRIVER_FLAGS = ("env_id", "seed", "exp_name", "run_dir", "resume", "watch", "print_config", "help")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import UsageError, warn
 from ..run_folder import Settings, differences, is_finished, read_json, record_path
-from ..runtime.sharing import shareable
+from ..secrets import shareable
 from .batches import in_batches, require_shareable
 from .experiment import Experiment, Plan
 from .planned_run import PlannedRun, make_runs

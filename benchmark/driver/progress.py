@@ -19,7 +19,7 @@ from ..run_folder import read_json, read_metrics, share_of_budget
 from .planned_run import PlannedRun
 
 
-class Standing(NamedTuple):
+class RunStatus(NamedTuple):
     """How far a run has come, as the cells of a table."""
 
     spent: str = ""
@@ -33,20 +33,23 @@ def format_seconds(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
-def describe_progress(run: PlannedRun) -> Standing:
+def describe_progress(run: PlannedRun) -> RunStatus:
     latest: dict[str, Any] = {}
     for row in read_metrics(run.job.folder, last_bytes=8000):
         latest |= row
     if not latest:
-        return Standing()
+        return RunStatus()
     final = read_json(run.job.folder / "result.json").get("eval_return_mean")
     score = latest.get("train/episode_return") if final is None else final
-    return Standing(
+    shown = "" if score is None else f"{score:.5g}"
+    if shown and final is None and (limit := latest.get("train/max_episode_steps")):
+        shown += f" in {limit:.0f} steps"
+    return RunStatus(
         spent=f"{min(share_of_budget(latest, run.settings), 1):.0%}",
         steps=f"{latest['step']:,}",
         time=format_seconds(latest["time"]),
         rate=f"{latest.get('train/steps_per_second', 0):,.0f}",
-        score="" if score is None else f"{score:.5g}",
+        score=shown,
     )
 
 

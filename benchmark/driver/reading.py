@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..runtime.spelling import DEEPEST_NESTING
-from .spelling import require_shallow
+from ..spelling import DEEPEST_NESTING
+from .flag_values import require_shallow
 
 HINTS = {
     "[\u201c\u201d\u2018\u2019]": 'Use straight quotes: "like this".',

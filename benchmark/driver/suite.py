@@ -9,8 +9,8 @@ from typing import Any
 from ..errors import as_flag, nearest_names, require
 from ..script.module import PACKAGE, find_script
 from .experiment import Experiment, Plan, expand, require_few_enough
+from .flag_values import Flags, with_plain_names
 from .reading import read_toml
-from .spelling import Flags, with_plain_names
 
 SHIPPED_SUITES = sorted(path.stem for path in PACKAGE.glob("suites/*.toml"))
 TOP_LEVEL_FLAGS = ("time_budget", "total_timesteps", "env_kwargs", "eval_env_kwargs")

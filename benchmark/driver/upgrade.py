@@ -9,7 +9,7 @@ from ..run_folder import Settings, differences, read_json, write_json
 from ..script.check_flags import resolve_settings
 from ..script.module import PEERS
 from .experiment import Experiment
-from .spelling import Flags
+from .flag_values import Flags
 
 # No release has changed these by a default, and a stored folder must not choose what is imported.
 TASK_SETTINGS = ("env_id", "eval_env_id", "env_wrappers", "env_kwargs", "eval_env_kwargs")

@@ -1,7 +1,7 @@
 """A grid runs one version of each script, from its first seed to its last.
 
 Its runs start from a copy, so that the original can be edited meanwhile. That copy is always
-written anew from the file that the user named: what lies in a stored grid is never run unasked.
+written anew from the file that the user named: what lies in a stored grid is run only if named.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from ..run_folder import read_json, record_path, write_atomically, write_json
 from ..script.module import KEPT, ORIGIN, home_of, identify
 from ..script.sections import own_identity
 from .experiment import Experiment
-from .spelling import Flags
+from .flag_values import Flags
 
 NOTE = "experiment.json"  # in an experiment's folder
 
@@ -65,7 +65,7 @@ def earlier_script(folder: Path) -> dict[str, str]:
 
 
 def choose_version(out: Path, experiment: Experiment, current: Version) -> Version:
-    """The named file, if it is the one that the experiment began with, or has only a newer runtime.
+    """The named file, if it is the one that the experiment began with, or has only a newer core.
 
     One of ours may have changed in other ways too, with a release.
     """

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..driver.hardware import usable_cores
 from ..errors import UsageError, require
-from ..runtime.files import cache_folder, write_atomically
+from ..files import cache_folder, write_atomically
 
 SUMMARY, MAPPING = "dataset_summary.pkl", "dataset_mapping.pkl"
 MARKER = ".generated-by-jitrl"

@@ -16,9 +16,9 @@ import psutil
 
 from ..driver.hardware import usable_cores, usable_gpus
 from ..errors import exit_status_of, nearest_names, require
+from ..files import FORMAT, cache_folder, default_run_dir
+from ..flag_types import parse_flags
 from ..run_folder import is_finished, read_json, write_json
-from ..runtime.files import FORMAT, cache_folder, default_run_dir
-from ..runtime.parsing import given_flags
 from .record import PeerRecord
 from .settings import Shared
 
@@ -39,9 +39,8 @@ LIBRARIES = {
 
 
 def read_flags(name: str, kind: type[Shared]) -> Any:
-    given = given_flags(kind, sys.argv[1:], f"The flags of {name}.")
-    given.setdefault("exp_name", name)
-    flags = kind(**given)
+    flags = parse_flags(kind, f"The flags of {name}.")
+    flags = dataclasses.replace(flags, exp_name=flags.exp_name or name)
     flags.model_arguments()  # It refuses what does not fit together.
     if flags.total_timesteps is None and flags.time_budget is None:
         return dataclasses.replace(flags, total_timesteps=1_000_000)
@@ -54,7 +53,7 @@ def require_known(flags: Any) -> None:
         nearest = nearest_names(flags.env_id, known)
         require(flags.env_id in known, f"envpool has no {flags.env_id}. Nearest: {nearest}.")
     else:
-        from ..runtime.sources.finding import find_source
+        from ..plugins.backends import find_source
 
         find_source(flags.env_id, flags.env_backend)
 

@@ -16,8 +16,8 @@ from gymnax.environments import spaces as gymnax_spaces
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from ..runtime.flags import Flags
-from ..runtime.sources.jax_source import JaxSource
+from ..plugins.jax_envs import as_gymnasium_space, find_jax_class, make_jax_env
+from ..plugins.spaces import SpaceMap
 from .record import PeerRecord, moving_clip
 from .settings import RejaxFlags
 
@@ -32,29 +32,33 @@ class OlderInterface:
 
     default_params = math.inf
 
-    def __init__(self, source: JaxSource) -> None:
-        self.source = source
+    def __init__(self, flags: RejaxFlags) -> None:
+        self.env, self.params = make_jax_env(find_jax_class(flags.env_id), dict(flags.env_kwargs))
+        self.mapping = SpaceMap(
+            as_gymnasium_space(self.env.observation_space, self.params),
+            as_gymnasium_space(self.env.action_space, self.params),
+        )
 
     def __deepcopy__(self, _: Any) -> "OlderInterface":
         return self
 
     def observation_space(self, _: Any) -> Any:
-        return gymnax_spaces.Box(-math.inf, math.inf, self.source.mapping.observation_shape)
+        return gymnax_spaces.Box(-math.inf, math.inf, self.mapping.observation_shape)
 
     def action_space(self, _: Any) -> Any:
-        space = self.source.mapping.action_space
+        space = self.mapping.action_space
         if isinstance(space, spaces.Discrete):
             return gymnax_spaces.Discrete(int(space.n))
         return gymnax_spaces.Box(float(space.low.min()), float(space.high.max()), space.shape)
 
     def reset(self, key: Array, _: Any) -> Any:
-        observation, state = self.source.env.reset(key, self.source.params)
-        return self.source.mapping.encode(observation), state
+        observation, state = self.env.reset(key, self.params)
+        return self.mapping.encode(observation), state
 
     def step(self, key: Array, state: Any, action: Array, limit: Any) -> Any:
-        result = self.source.env.step(key, state, action, self.source.params)
+        result = self.env.step(key, state, action, self.params)
         observation, state, reward, terminated, truncated, _ = result
-        features = self.source.mapping.encode(observation)
+        features = self.mapping.encode(observation)
         clipped = jnp.clip(reward, -limit, limit)
         return features, state, clipped, terminated | truncated, {"reward": reward}
 
@@ -90,8 +94,7 @@ class Peer:
 
     def __init__(self, flags: RejaxFlags) -> None:
         self.flags = flags
-        task = Flags(env_id=flags.env_id, env_backend="jax", num_envs=1)
-        env = OlderInterface(JaxSource(task, 0, dict(flags.env_kwargs)))
+        env = OlderInterface(flags)
         self.algorithm = rejax.PPO.create(env=env, **flags.model_arguments())
         clips = [optax.clip_by_global_norm(flags.max_grad_norm)] if flags.max_grad_norm else []
         self.optimiser = optax.inject_hyperparams(

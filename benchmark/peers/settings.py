@@ -2,29 +2,26 @@
 
 import dataclasses
 import math
-from typing import Annotated, Literal
+from typing import Literal
 
 from ..errors import require
+from ..flag_types import Count, Delay, Json, Number, Seconds, Whole
 from ..run_folder import Record
-
-Seconds = Annotated[float, "a time like 90s or 1h30m"]
-Interval = Annotated[float, "a time like 0, 90s or 1h30m"]
-Count = Annotated[int, "a whole number from 1"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Shared:
     env_id: str = "BipedalWalker-v3"
-    env_kwargs: dict = dataclasses.field(default_factory=dict)
-    seed: int = 1
+    env_kwargs: Json = dataclasses.field(default_factory=dict)
+    seed: Whole = 1
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    total_timesteps: int | None = None
+    total_timesteps: Whole | None = None
     time_budget: Seconds | None = None
-    eval_every_steps: int = 0
+    eval_every_steps: Whole = 0
     eval_episodes: Count = 10
     eval_num_envs: Count = 10
     log_every_steps: Count = 4000
-    checkpoint_every_seconds: Interval = 0  # accepted and unused: a peer saves no checkpoints
+    checkpoint_every_seconds: Delay = 0  # accepted and unused: a peer saves no checkpoints
     exp_name: str = ""
     run_dir: str | None = None
     resume: str | None = None  # start again from zero in this folder, with the flags given now
@@ -44,13 +41,13 @@ class BaselinesFlags(Shared):
     env_backend: Literal["envpool", "gymnasium"] = "envpool"
     torch_threads: Count = 1  # as Stable-Baselines3's maintainers suggest for small networks
     num_envs: Count = 1
-    learning_rate: float = 3e-4
+    learning_rate: Number = 3e-4
     anneal_lr: bool = False
-    gamma: float = 0.99
+    gamma: Number = 0.99
     normalise_observations: bool = False
     normalise_returns: bool = False
-    reward_clip: float | None = None
-    final_reward_clip: float | None = None  # the clip moves geometrically to this, as ours does
+    reward_clip: Number | None = None
+    final_reward_clip: Number | None = None  # the clip moves geometrically to this, as ours does
 
     def model_arguments(self) -> Record:
         device = "cuda" if self.device == "gpu" else self.device
@@ -62,14 +59,14 @@ class PPOFlags(BaselinesFlags):
     num_steps: Count = 2048
     num_minibatches: Count = 32
     update_epochs: Count = 10
-    gae_lambda: float = 0.95
-    clip_coef: float = 0.2
-    ent_coef: float = 0.0
-    vf_coef: float = 0.5
-    max_grad_norm: float = 0.5
+    gae_lambda: Number = 0.95
+    clip_coef: Number = 0.2
+    ent_coef: Number = 0.0
+    vf_coef: Number = 0.5
+    max_grad_norm: Number = 0.5
     hidden_sizes: tuple[Count, ...] = (64, 64)
     activation: Literal["tanh", "relu"] = "tanh"
-    initial_log_std: float = 0.0
+    initial_log_std: Number = 0.0
 
     def network(self) -> Record:
         return {"net_arch": list(self.hidden_sizes), "log_std_init": self.initial_log_std}
@@ -121,13 +118,13 @@ class RecurrentFlags(PPOFlags):
 @dataclasses.dataclass(frozen=True)
 class SACFlags(BaselinesFlags):
     num_steps: Count = 1
-    updates_per_step: float = 1.0
+    updates_per_step: Number = 1.0
     batch_size: Count = 256
     buffer_size: Count = 1_000_000
-    learning_starts: int = 100
+    learning_starts: Whole = 100
     n_step: Count = 1
-    tau: float = 0.005
-    alpha: float = 1.0
+    tau: Number = 0.005
+    alpha: Number = 1.0
     autotune: bool = True
     hidden_sizes: tuple[Count, ...] = (256, 256)
 
@@ -162,21 +159,21 @@ class RejaxFlags(Shared):
     num_steps: Count = 64
     num_minibatches: Count = 16
     update_epochs: Count = 8
-    learning_rate: float = 3e-4
+    learning_rate: Number = 3e-4
     anneal_lr: bool = False
-    gamma: float = 0.99
-    gae_lambda: float = 0.95
-    clip_coef: float = 0.2
-    ent_coef: float = 0.01
-    vf_coef: float = 0.5
-    max_grad_norm: float | None = None  # of each network's whole gradient, as ours is
+    gamma: Number = 0.99
+    gae_lambda: Number = 0.95
+    clip_coef: Number = 0.2
+    ent_coef: Number = 0.01
+    vf_coef: Number = 0.5
+    max_grad_norm: Number | None = None  # of each network's whole gradient, as ours is
     hidden_sizes: tuple[Count, ...] = (64, 64)
     activation: str = "swish"
-    initial_log_std: float = 0.0
+    initial_log_std: Number = 0.0
     normalise_observations: bool = False
     normalise_returns: bool = False
-    reward_clip: float | None = None
-    final_reward_clip: float | None = None  # the clip moves geometrically to this, as ours does
+    reward_clip: Number | None = None
+    final_reward_clip: Number | None = None  # the clip moves geometrically to this, as ours does
     copies: Count = 1  # for timing: seeds that train together on all cores; the first is recorded
 
     def cpu_devices(self, cores: int) -> int:
@@ -216,19 +213,19 @@ class BraxFlags(Shared):
     num_minibatches: Count = 32
     rollouts: Count = 16  # of all environments, for each update
     update_epochs: Count | None = None
-    learning_rate: float | None = None
+    learning_rate: Number | None = None
     anneal_lr: bool = False  # over --total-timesteps
-    desired_kl: float | None = None  # in place of annealing, adapt the rate to this KL
-    gamma: float | None = None
-    gae_lambda: float | None = None
-    clip_coef: float | None = None
-    ent_coef: float | None = None
-    vf_coef: float | None = None
-    max_grad_norm: float | None = None
-    reward_scaling: float | None = None
+    desired_kl: Number | None = None  # in place of annealing, adapt the rate to this KL
+    gamma: Number | None = None
+    gae_lambda: Number | None = None
+    clip_coef: Number | None = None
+    ent_coef: Number | None = None
+    vf_coef: Number | None = None
+    max_grad_norm: Number | None = None
+    reward_scaling: Number | None = None
     normalise_observations: bool = True
     action_repeat: Count | None = None
-    resets_per_eval: int | None = None  # how often all copies get new starts, between evaluations
+    resets_per_eval: Whole | None = None  # how often all copies get new starts, between evaluations
     fresh_starts: bool = False  # every episode gets a new start, which costs a reset at each step
     hidden_sizes: tuple[Count, ...] | None = None  # of both networks
 

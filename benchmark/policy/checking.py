@@ -12,14 +12,21 @@ import numpy as np
 from gymnasium import spaces
 
 from ..errors import RunError, UsageError, warn
+from ..plugins.actions import is_sound_mask
+from ..plugins.backends import open_source
+from ..plugins.environment import Environment
+from ..plugins.space_parts import bounds
+from ..plugins.steps import make_step
+from ..plugins.trust import require_trusted
 from ..script.module import as_our_errors
 from .graph import MASK_INPUT, MEMORY_INPUT, Input, assemble, paths_in
 from .playing import Policy, member
+from .stepping import choose_actions
 
 CHECKED_VECTORS = 257
 CHECKED_IMAGES = 17
 CHECKED_STEPS = 3  # in a row, of a policy with a memory
-SIMULATED_COPIES = 4
+SIMULATED_INSTANCES = 4
 MEMORY_SLACK = 100  # A memory's numbers may be off by so many times more than an action.
 
 Feed = dict[str, np.ndarray]  # a batch for each of the graph's inputs
@@ -31,12 +38,23 @@ class Case(NamedTuple):
     memory: np.ndarray | None = None
 
 
+def recent_observations(policy: Policy, folder: Path) -> Any:
+    """Read some that the networks saw last, or return None: the first release kept none."""
+    module = policy.module
+    arrays, _ = next(filter(None, map(module.read_checkpoint, module.list_checkpoints(folder))))
+    blank = policy.mapping.blank_frame
+    names = list(module.arrays_by_path({"probe/observations": blank}))
+    if names[0] not in arrays:
+        return None
+    return jax.tree.unflatten(jax.tree.structure(blank), [arrays[name] for name in names])
+
+
 def features_like_training(policy: Policy, folder: Path, size: int) -> np.ndarray:
     """Far from what it has seen, a policy's actions are all saturated, and show no error."""
     mapping = policy.mapping
     random = np.random.default_rng(0)
     noise = random.normal(size=(size, mapping.split(mapping.blank_frame).vector.size))
-    recent = policy.module.recent_observations(folder, mapping)
+    recent = recent_observations(policy, folder)
     if recent is None:
         return noise
     vectors = mapping.split(mapping.newest_frame(recent)).vector
@@ -57,7 +75,7 @@ def columns_of(mapping: Any) -> dict[tuple | None, slice]:
 
 def made_up_masks(policy: Policy, shape: tuple[int, ...]) -> np.ndarray:
     masks = np.random.default_rng(0).random(shape) < 0.7
-    is_sound = policy.module.is_sound_mask(policy.mapping.encode_mask(masks, shape[:1]))
+    is_sound = is_sound_mask(policy.mapping.encode_mask(masks, shape[:1]))
     masks[~is_sound] = True
     return masks
 
@@ -104,14 +122,14 @@ def made_up_cases(policy: Policy, folder: Path, inputs: list[Input]) -> list[Cas
 def simulated_case(policy: Policy, folder: Path, inputs: list[Input]) -> Case:
     """The environment's own first observations, and the actions that its run would take there."""
     module = policy.module
-    flags = dataclasses.replace(policy.flags, num_envs=SIMULATED_COPIES, async_envs=False)
-    module.require_trusted(folder, vars(flags), {})
-    with contextlib.closing(module.Environment(flags, 0)) as env:
+    flags = dataclasses.replace(policy.flags, num_envs=SIMULATED_INSTANCES, async_envs=False)
+    require_trusted(folder, vars(flags), {})
+    with contextlib.closing(Environment(module, open_source(module, flags, 0))) as env:
         raw = jax.device_get(env.first_step())
-    step = module.make_step(env, raw, {})
+    step = make_step(env, raw, {})
     seen = env.add_frame(env.zeros(step.valid.shape), step.observation, ~step.valid)
     memory = module.fresh_memory(flags, env, env.num_envs)
-    choose = jax.jit(functools.partial(module.choose_actions, flags, env))
+    choose = jax.jit(functools.partial(choose_actions, module, env))
     with jax.default_matmul_precision("highest"):
         chosen, _ = choose(policy.agent, memory, seen, step.action_mask)
     feed = {}
@@ -137,7 +155,7 @@ def error_between(policy: Policy, actual: np.ndarray, expected: np.ndarray) -> f
         wrong = (actual != expected).any(axis=1).sum()  # Rounding can tip one choice that is level.
         return float(wrong > len(actual) // 100)
     mapping = policy.mapping
-    low, high = np.where(mapping.bounded, np.array(policy.module.bounds(policy.action_space)), 0)
+    low, high = np.where(mapping.bounded, np.array(bounds(policy.action_space)), 0)
     span = np.where(
         mapping.bounded, high.astype(float) - low, 2 * abs(expected).max(axis=0).clip(1)
     )

@@ -14,6 +14,8 @@ import onnx
 from gymnasium import spaces
 from onnx import helper
 
+from ..plugins.space_parts import parts
+from ..plugins.spaces import SpaceMap
 from .playing import Policy
 from .stepping import Stepper
 
@@ -55,7 +57,7 @@ def inputs_of(policy: Policy) -> list[Input]:
     seen = policy.seen_space
     start = [] if isinstance(seen, spaces.Dict) else ["obs"]
     inputs = []
-    for path, part in zip(paths_in(seen), policy.module.parts(seen, seen), strict=True):
+    for path, part in zip(paths_in(seen), parts(seen, seen), strict=True):
         name = "/".join([*start, *map(str, path)])
         if name in ("actions", MEMORY_OUTPUT, *beside):  # Those names are taken.
             name = f"obs/{name}"
@@ -94,8 +96,12 @@ def without_empty_arrays(traced: Any) -> Any:
 def convert_core(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelProto:
     """From 32-bit leaves, already moved to their origins, to actions in 32 bits and any memory."""
     flags = dataclasses.replace(policy.flags, observation_origin={})
-    mapping = policy.module.SpaceMap(
-        policy.observation_space, policy.action_space, flags, policy.mapping.mask_source
+    mapping = SpaceMap(
+        policy.observation_space,
+        policy.action_space,
+        flags,
+        policy.mapping.mask_source,
+        policy.module.Senses,
     )
     stepper = Stepper(policy.module, mapping)
 

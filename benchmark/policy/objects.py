@@ -15,10 +15,10 @@ import gymnasium
 import numpy as np
 
 from ..errors import UsageError, require
+from ..plugins.identity import FROM_PYTHON, GivenObject, hash_object
 from ..run_folder import Record
-from ..runtime.user_code import FROM_PYTHON, GivenObject
-from .fingerprints import PLAIN_TYPES, fingerprint
 
+PLAIN_TYPES = bool | int | float | str | bytes
 GIVE_A_FUNCTION = "Give env= a function that makes one."
 
 
@@ -122,7 +122,7 @@ class GivenObjects(dict[str, GivenObject]):
         name = f"{FROM_PYTHON}:{title_of(given)}"
         if name in self:
             name += f"_{len(self) + 1}"
-        self[name] = GivenObject(maker, fingerprint(given))
+        self[name] = GivenObject(maker, hash_object(given))
         return name
 
     def name_environment(self, env: Any, arguments: Record) -> Record:

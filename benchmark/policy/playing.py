@@ -11,6 +11,10 @@ import numpy as np
 from gymnasium import spaces
 
 from ..errors import UsageError, require
+from ..plugins.actions import is_sound_mask
+from ..plugins.resolving import can_sample
+from ..plugins.space_parts import bounds, parts
+from ..plugins.spaces import SpaceMap
 from ..run_folder import Record
 from ..script.module import PathLike, as_our_errors, identify, load_file
 from .stepping import Stepper
@@ -111,7 +115,7 @@ class Policy:
         require(np.isfinite(value).all(), f"The {name} is not finite.")
         is_category = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         if is_category or self.mapping.is_image(space):
-            low, high = (np.reshape(bound, space.shape) for bound in self.module.bounds(space))
+            low, high = (np.reshape(bound, space.shape) for bound in bounds(space))
             is_inside = (value >= low) & (value <= high) & (value % 1 == 0)
             require(is_inside.all(), f"The {name} is outside {space}.")
         return batch
@@ -123,7 +127,7 @@ class Policy:
         except (LookupError, TypeError, ValueError) as error:
             message = f"The observation does not fit {self.seen_space}: {error!r}."
             raise UsageError(message) from None
-        batches = {self.check_part(*part) for part in self.module.parts(self.seen_space, seen)}
+        batches = {self.check_part(*part) for part in parts(self.seen_space, seen)}
         require(len(batches) == 1, f"The observation's parts have unequal batches: {batches}.")
         batch = batches.pop()
         size = math.prod(batch)
@@ -172,18 +176,20 @@ class Policy:
             source = mapping.mask_source
             require(not source, f"This policy needs the mask from {source}. Call {self.usage}.")
             return None
-        can_mask = mapping.action_choices is not None and "masks" in self.module.SUPPORTED
+        can_mask = mapping.action_choices is not None and "masks" in getattr(
+            self.module, "SUPPORTS", ()
+        )
         require(can_mask, f"{self.module.ALGORITHM} takes no action_mask in {self.action_space}.")
         try:
             if given is None:
                 mask = mapping.encode_mask(seen[mapping.mask_key], (math.prod(batch),))
             else:
                 mask = mapping.encode_mask(as_mask_array(given, mapping.action_size, batch), batch)
-        except (self.module.UsageError, ValueError):
+        except (UsageError, ValueError):
             wanted = (*batch, int(mapping.action_choices.sum()))
             raise UsageError(f"The action_mask needs booleans of shape {wanted}.") from None
         require(
-            self.module.is_sound_mask(mask).all(),
+            is_sound_mask(mask).all(),
             "The action mask allows no action, or is not of 0 and 1.",
         )
         return mask.reshape(-1, *mask.shape[-2:]) != 0
@@ -204,7 +210,7 @@ class Policy:
 
         `memory` is None at an episode's start. In a batch, zeros start a single row afresh.
         """
-        require(self.module.can_sample() or not sample, "This file's act takes no key to sample.")
+        require(can_sample(self.module) or not sample, "This file's act takes no key to sample.")
         if action_mask is not None and self.mapping.mask_key and isinstance(observation, Mapping):
             observation = {self.mapping.mask_key: action_mask} | dict(observation)
         seen, batch = self.gather(observation)
@@ -222,7 +228,11 @@ class Policy:
 
     def __call__(self, observation: Any, action_mask: Any = None, *, sample: bool = False) -> Any:
         """The most likely action, or with `sample` a drawn one."""
-        need = "has a memory" if self.module.HAS_MEMORY else f"sees {self.frame_stack} frames"
+        need = (
+            "has a memory"
+            if hasattr(self.module, "act_with_memory")
+            else f"sees {self.frame_stack} frames"
+        )
         require(
             not self.memory_size,
             f"This policy {need}. Call {self.usage} with each single observation, and None as "
@@ -236,7 +246,8 @@ def rebuild_policy(
 ) -> Policy:
     module = load_file(script)
     observation_space, action_space, mask_source = task
-    mapping = module.SpaceMap(observation_space, action_space, module.Flags(**flags), mask_source)
+    all_flags = module.seams().Flags(**flags)
+    mapping = SpaceMap(observation_space, action_space, all_flags, mask_source, module.Senses)
     key = jax.random.PRNGKey(0)
     template = jax.eval_shape(lambda: module.init_agent(mapping.flags, mapping, key))
     agent = jax.tree.unflatten(jax.tree.structure(template), weights)

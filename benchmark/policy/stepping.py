@@ -10,6 +10,15 @@ import numpy as np
 from jax import Array
 
 
+def choose_actions(
+    module: ModuleType, mapping: Any, agent: Any, memory: Any, seen: Any, mask: Any, key: Any = None
+) -> tuple[Array, Any]:
+    """Call a file's policy, with a mask and a key only where there are any."""
+    keys = [] if key is None else [key]
+    masks = {} if mask is None else {"action_mask": mask}
+    return module.policy_step(mapping.flags, mapping, agent, memory, seen, *keys, **masks)
+
+
 class Carried(NamedTuple):
     has_begun: Any  # so that all zeros mean an episode's start, whatever the memory starts as
     frames: Any  # of --frame-stack, or None
@@ -55,12 +64,10 @@ class Stepper:
         module = self.module
         mapping = self.mapping
         if not self.size:
-            return module.choose_actions(mapping.flags, mapping, agent, None, frame, mask, key)
+            return choose_actions(module, mapping, agent, None, frame, mask, key)
         has_begun, frames, memory = self.unpack(vectors)
         seen = mapping.add_frame(frames, frame, has_begun)
         memory = module.select(has_begun, memory, self.at_the_start(len(vectors)).memory)
-        action, memory = module.choose_actions(
-            mapping.flags, mapping, agent, memory, seen, mask, key
-        )
+        action, memory = choose_actions(module, mapping, agent, memory, seen, mask, key)
         frames = seen if mapping.frames > 1 else None
         return action, self.pack(Carried(jnp.ones_like(has_begun), frames, memory))

@@ -1,7 +1,6 @@
 """`jitrl.train`: a run from Python."""
 
 import dataclasses
-import functools
 import json
 import os
 import signal
@@ -14,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ..driver.spelling import ARGUMENT_FLAGS, to_arguments, with_plain_names
+from ..driver.flag_values import ARGUMENT_FLAGS, to_arguments, with_plain_names
 from ..errors import require
+from ..files import default_run_dir
+from ..plugins.identity import GIVEN_OBJECTS
+from ..plugins.source import untag
 from ..run_folder import Record, read_json, read_metrics
-from ..runtime.files import default_run_dir
-from ..runtime.sources.protocol import untag
 from ..script.module import PathLike, as_our_errors, load_file
 from .objects import GivenObjects, is_literal
 
@@ -44,7 +44,7 @@ def as_literal(value: Any, where: str) -> Record:
 
 
 def as_stored_argument(value: Any, where: str) -> Any:
-    """JSON from which the runtime gives the environment this very value."""
+    """JSON from which the plug-ins give the environment this very value."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, os.PathLike):
@@ -101,12 +101,15 @@ def run_with(
             return None if raised or callback is None else callback(row)
         except BaseException as error:
             raised.append(error)
-            module.STOP_REQUEST.make(signal.SIGINT)
+            module.STOP.request(signal.SIGINT)
             return None
 
-    work = functools.partial(module.train_run, callback=None if callback is None else call_back)
-    with as_our_errors(module):
-        status = module.run_command(to_arguments(flags), launch_time, work)
+    module.seams().callback = None if callback is None else call_back
+    try:
+        with as_our_errors(module):
+            status = module.run_command(to_arguments(flags), launch_time)
+    finally:
+        module.seams().callback = None
     if raised:
         raise raised[0]
     return status
@@ -137,11 +140,11 @@ def train(
         named = vars(module.Flags()) | flags
         flags["run_dir"] = default_run_dir(str(named["env_id"]), named["exp_name"], named["seed"])
     folder = Path(flags.get("resume") or flags.get("run_dir") or "").absolute()
-    module.GIVEN_OBJECTS.update(objects)
+    GIVEN_OBJECTS.update(objects)
     try:
         status = run_with(module, flags, launch_time, callback)
     finally:
-        module.GIVEN_OBJECTS.clear()
+        GIVEN_OBJECTS.clear()
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt(f"The run is saved. Go on with resume={str(folder)!r}.")
     if status:  # The signal was meant to end this program too.

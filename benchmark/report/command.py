@@ -1,22 +1,9 @@
 """The flags of `jitrl report`."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 
-BANDS = ("interval", "deviation", "range", "seeds")
-
-
-@dataclasses.dataclass(frozen=True)
-class Wishes:
-    """What is asked of a report, beyond its runs."""
-
-    targets: dict[str, float] = dataclasses.field(default_factory=dict)  # "" is any environment
-    baseline: str | None = None
-    reference: Path | None = None
-    metrics: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()  # each as NAME=TEXT
-    band: str = BANDS[0]
+from .options import BANDS, ReportOptions
 
 
 def target(text: str) -> tuple[str, float]:
@@ -39,7 +26,7 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
 def report(options: argparse.Namespace, _: list[str]) -> int:
     from .writing import write_report
 
-    wishes = Wishes(
+    report_options = ReportOptions(
         targets=dict(options.target_return),
         baseline=options.baseline,
         reference=options.reference,
@@ -47,5 +34,5 @@ def report(options: argparse.Namespace, _: list[str]) -> int:
         labels=tuple(options.labels),
         band=options.band,
     )
-    write_report(options.folders, options.out or options.folders[0] / "report", wishes)
+    write_report(options.folders, options.out or options.folders[0] / "report", report_options)
     return 0

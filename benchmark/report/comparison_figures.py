@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 
-from ..runtime.files import file_name
+from ..files import file_name
 from .aggregate import TITLES, Comparison
 from .conditions import MEASURES, Condition, describe, show_change
 from .estimates import Estimate

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import warn
 from ..run_folder import EVALUATIONS, Record, read_json
-from ..runtime.sharing import shareable
+from ..secrets import shareable
 from .estimates import Estimate, caveat, estimate, estimate_mean, statistic_name
 from .grouping import Group
 from .summary import finite, show_return

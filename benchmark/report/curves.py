@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import nearest_names, require
 from .estimates import Estimate, on_one_axis, with_band
 from .grouping import Group
-from .loading import STEP, TIME, VALUE, StoredRun
+from .loading import SHORTENED_RETURN, STEP, TIME, VALUE, StoredRun
 from .tables import Rows
 
 AXES = {STEP: "step", TIME: "time"}
@@ -66,6 +66,8 @@ def panels_of(groups: list[Group], metrics: Sequence[str]) -> list[Panel]:
     runs = [run for group in groups for run in group.runs]
     present = set().union(*(run.series for run in runs))
     panels = [Panel("return", ("train/episode_return", "eval/return"), along) for along in AXES]
+    if SHORTENED_RETURN in present:
+        panels.append(Panel("return in shortened training episodes", (SHORTENED_RETURN,)))
     for name in dict.fromkeys([*(key for run in runs for key in run.info_keys), *metrics]):
         keys = (name,) if name in present else (f"train/{name}", f"eval/{name}")
         if present.intersection(keys):

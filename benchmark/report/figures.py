@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..driver.hardware import usable_cores
-from ..runtime.files import file_name
-from .command import Wishes
+from ..files import file_name
 from .curves import AXES, Panel, curve_of, panels_of
 from .estimates import estimate, statistic_name
 from .grouping import Group
+from .options import ReportOptions
 from .style import PANEL_HEIGHT, Look, colour, column_figure, draw_curve, look, name_axis, wrap
 
 FEWEST_TO_SHARE = 20  # environments, from which their figures are drawn on several cores
@@ -69,7 +69,7 @@ def make_legend(groups: list[Group], band: str) -> dict[str, Look]:
     return legend
 
 
-def draw_environment(groups: list[Group], out: Path, wishes: Wishes) -> Path:
+def draw_environment(groups: list[Group], out: Path, wishes: ReportOptions) -> Path:
     """Writes a PNG and a PDF, and returns the path of the PNG."""
     env_id = groups[0].env_id
     path = out / f"{file_name(env_id)}.png"
@@ -83,7 +83,7 @@ def draw_environment(groups: list[Group], out: Path, wishes: Wishes) -> Path:
     return path
 
 
-def draw_all(by_env: dict[str, list[Group]], out: Path, wishes: Wishes) -> dict[str, Path]:
+def draw_all(by_env: dict[str, list[Group]], out: Path, wishes: ReportOptions) -> dict[str, Path]:
     """The PNG of each environment. Drawing is most of a report's time, so many share the cores."""
     draw = functools.partial(draw_environment, out=out, wishes=wishes)
     workers = min(len(usable_cores()), 8)

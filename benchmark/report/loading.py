@@ -3,18 +3,22 @@
 import collections
 import dataclasses
 import functools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import require, warn
+from ..files import FORMAT
+from ..plugins.flags import PluginFlags
 from ..run_folder import Record, Settings, differences, read_json, read_metrics, record_path
-from ..runtime.files import FORMAT
 from .traits import Traits, public_name, traits_of
 
 STEP, TIME, VALUE = range(3)  # the columns of a series
 NO_POINTS = np.empty((0, 3))
+# In place of train/episode_return, where that is not comparable with a score.
+SHORTENED_RETURN = "train/shortened_episode_return"
 ALWAYS_READ = ("episode_return", "return", "steps_per_second", "episode_length", "length", "window")
 
 
@@ -83,7 +87,8 @@ class StoredRun:
     def is_scored_as_trained(self) -> bool:
         training, scoring = self.backends
         is_changed = self.settings.get("eval_env_id") or self.settings.get("eval_env_kwargs")
-        return training == scoring and not is_changed
+        is_shortened = self.settings.get("train_max_episode_steps")
+        return training == scoring and not (is_changed or is_shortened)
 
     @property
     def is_stock_task(self) -> bool:
@@ -129,6 +134,8 @@ def load_run(folder: Path, root: Path, metrics: Sequence[str]) -> StoredRun | No
         config.get("format", FORMAT) == FORMAT,
         f"{folder} has format {config.get('format')}, not {FORMAT}. Upgrade jitrl.",
     )
+    if "needs_jitrl" in config:  # A file that ran alone stored none of the plug-ins' flags.
+        settings = json.loads(json.dumps(vars(PluginFlags()))) | settings
     settings = settings | {"seed": record.get("seed", settings.get("seed"))}
 
     rows = read_metrics(folder)
@@ -138,6 +145,9 @@ def load_run(folder: Path, root: Path, metrics: Sequence[str]) -> StoredRun | No
     stored_name = str(settings.get("exp_name") or config.get("algorithm"))
     name = public_name(stored_name, settings)
     relative = str(folder.relative_to(root.parent if folder == root else root))
+    series = read_series(rows, wanted & logged_keys, config.get("scored_anew_after_step", -1))
+    if settings.get("train_max_episode_steps") and "train/episode_return" in series:
+        series[SHORTENED_RETURN] = series.pop("train/episode_return")
     return StoredRun(
         folder=folder,
         shown_folder=relative if name == stored_name else "",  # It is named after the run.
@@ -146,7 +156,7 @@ def load_run(folder: Path, root: Path, metrics: Sequence[str]) -> StoredRun | No
         record=record,
         settings=settings,
         result=read_json(folder / "result.json"),
-        series=read_series(rows, wanted & logged_keys, config.get("scored_anew_after_step", -1)),
+        series=series,
         logged_keys=logged_keys,
     )
 

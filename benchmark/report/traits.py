@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..run_folder import INCIDENTAL, Record, Settings, read_json
-from ..runtime.sharing import MASK, is_secret, shareable, shareable_text
 from ..script.sections import learning_identity
+from ..secrets import MASK, is_secret, shareable, shareable_text
 from .tables import plain_text
 
 ARGUMENT_SETTINGS = {"env_kwargs": "", "eval_env_kwargs": "eval_"}  # and how their keys are shown
@@ -134,7 +134,8 @@ def traits_of(folder: Path, config: Record, record: Record, settings: Settings) 
     of_the_run += machine_traits(config, record, settings)
     traits = {trait.name: trait for trait in of_the_run}
     for name, value in settings.items():
-        if name not in INCIDENTAL and name not in TOLD_OTHERWISE:
+        # A setting that is None equals one that an earlier release did not have.
+        if value is not None and name not in INCIDENTAL | TOLD_OTHERWISE:
             traits[f"--{name}"] = plain_trait(name, value)
     for setting, start in ARGUMENT_SETTINGS.items():
         for key, value in (settings.get(setting) or {}).items():

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ..errors import nearest_names, require, warn
 from .aggregate import Comparison
-from .command import Wishes
 from .comparison_figures import draw_comparison, draw_sweeps
 from .conditions import condition_summary, condition_table, conditions_of
 from .curves import curve_rows, curves_of, require_logged
 from .figures import draw_all
 from .grouping import group_runs
 from .loading import find_runs
+from .options import ReportOptions
 from .page import across_environments, make_page, under_other_conditions
 from .paper import aggregate_tex, conditions_tex, summary_tex
 from .placing import place_files
@@ -25,7 +25,7 @@ from .tables import Rows, print_table, to_csv, to_markdown, without_empty_column
 class Report:
     """All that is computed from the runs."""
 
-    def __init__(self, folders: list[Path], wishes: Wishes) -> None:
+    def __init__(self, folders: list[Path], wishes: ReportOptions) -> None:
         self.wishes = wishes
         runs = find_runs(folders, wishes.metrics)
         require_logged(runs, wishes.metrics)
@@ -95,7 +95,7 @@ class Report:
         return make_page(self.first_table(), pictures, self.unfinished, self.published, sections)
 
 
-def write_report(folders: list[Path], out: Path, wishes: Wishes) -> None:
+def write_report(folders: list[Path], out: Path, wishes: ReportOptions) -> None:
     report = Report(folders, wishes)
     with tempfile.TemporaryDirectory() as temporary:
         draft = Path(temporary)

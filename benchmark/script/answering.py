@@ -15,12 +15,12 @@ import threading
 import traceback
 import typing
 from pathlib import Path
-from types import ModuleType, NoneType
+from types import ModuleType, NoneType, UnionType
 from typing import Any, NamedTuple
 
-from ..runtime.files import Record
-from ..runtime.parsing import alternatives_of
-from .module import RUNTIME_VERSION, home_of, import_script
+from ..errors import RunError, UsageError
+from ..files import Record
+from .module import CORE_VERSION, as_our_errors, home_of, import_script
 
 TASK = ("env_id", "env_backend", "env_kwargs", "env_wrappers", "actor_keys")
 EVALUATION = ("eval_env_id", "eval_env_backend", "eval_env_kwargs")
@@ -64,7 +64,8 @@ def run_as_main(script: Path, arguments: list[str]) -> tuple[ModuleType, Reply]:
 
 def type_of_hint(hint: Any) -> tuple[bool, str]:
     """Whether a flag takes several values, and the name of their type."""
-    *_, hint = (each for each in alternatives_of(hint) if each is not NoneType)
+    if typing.get_origin(hint) in (typing.Union, UnionType):
+        *_, hint = (each for each in typing.get_args(hint) if each is not NoneType)
     origin = typing.get_origin(hint) or hint
     if origin in LIST_TYPES:
         _, name = type_of_hint((*typing.get_args(hint), str)[0])
@@ -82,7 +83,8 @@ def describe(script: Path) -> Reply:
     """Its flags are the fields of its `Flags`, or else whatever it prints as its settings."""
     module, reply = run_as_main(script, ["--help"])
     types = {}
-    if dataclasses.is_dataclass(kind := getattr(module, "Flags", None)):
+    kind = module.seams().Flags if hasattr(module, "seams") else getattr(module, "Flags", None)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         types = {name: type_of_hint(hint) for name, hint in typing.get_type_hints(kind).items()}
     elif not reply.has_failed:
         _, reply = run_as_main(script, ["--print-config"])
@@ -91,13 +93,13 @@ def describe(script: Path) -> Reply:
     description = {
         "flags": types,
         "is_algorithm_file": hasattr(module, "ALGORITHM"),
-        "runtime_version": getattr(module, "RUNTIME_VERSION", None),
+        "core_version": getattr(module, "CORE_VERSION", None),
     }
     return Reply(has_failed=False, output=json.dumps(description), errors="")
 
 
 class Respondent:
-    """One script. Once it has stated today's runtime, it is used as a module, which is quicker."""
+    """One script. Once it has stated today's core, it is used as a module, which is quicker."""
 
     def __init__(self, script: Path) -> None:
         self.script = script
@@ -112,23 +114,24 @@ class Respondent:
         if task in self.tried_tasks:
             return
         flags = dataclasses.replace(flags, num_envs=1, eval_num_envs=1)
-        with contextlib.closing(module.Environment(flags, 0)) as env:
+        with contextlib.closing(module.make_env(flags, 0)) as env:
             jax.eval_shape(lambda: module.init_agent(flags, env, jax.random.PRNGKey(0)))
         if flags.eval_episodes and any(getattr(flags, name) for name in EVALUATION):
-            module.make_evaluation_env(flags).close()
+            module.seams().evaluation_envs.open_new(flags).close()
         self.tried_tasks.add(task)
 
     def answer(self, arguments: list[str], tries_task: bool) -> Reply:
         if not self.module:
             as_main, reply = run_as_main(self.script, [*arguments, "--print-config"])
-            if getattr(as_main, "RUNTIME_VERSION", None) != RUNTIME_VERSION:
+            if getattr(as_main, "CORE_VERSION", None) != CORE_VERSION:
                 return reply
             self.module = import_script(self.script)
         try:
-            flags = self.module.resolve_flags(arguments)
-            if tries_task:
-                self.try_task(self.module, flags)
-        except (self.module.UsageError, self.module.RunError) as error:
+            with as_our_errors(self.module):
+                flags = self.module.seams().resolve_flags(arguments)
+                if tries_task:
+                    self.try_task(self.module, flags)
+        except (UsageError, RunError) as error:
             return Reply(has_failed=True, output="", errors=f"error: {error}")
         return Reply(has_failed=False, output=json.dumps(vars(flags)), errors="")
 

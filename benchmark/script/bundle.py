@@ -1,131 +1,111 @@
-"""`jitrl bundle`: give a file today's runtime and vocabulary, and leave the rest as it is."""
+"""`jitrl bundle`: give a file today's types and core, and leave the rest as it is."""
 
 import argparse
 import ast
 import codecs
+import re
 from pathlib import Path
 
 from ..errors import UsageError, require
-from ..runtime.files import unique_stamp, write_atomically
-from .joining import WIDTH, Import, import_block, imports_in, read_module, tail_code
-from .sections import Sections, as_text, checksum, split_file
-
-VOCABULARY_TITLE = (
-    "# ==== Vocabulary: what an algorithm is handed. It is generated, like the runtime "
+from ..files import unique_stamp, write_atomically
+from .module import shipped_scripts
+from .sections import (
+    LATER_DEFINITIONS,
+    Sections,
+    as_text,
+    assigned_name,
+    master_sections,
+    split_file,
 )
-# What the runtime takes from above, and a file of the first release does not have.
-LATER_DEFINITIONS = {
-    "SCRIPT": "SCRIPT = Path(__file__).read_bytes()",
-    "LEGACY": "LEGACY: dict[str, Any] = {}",
-}
+
+DEPENDENCY_LIST = re.compile(r"^# dependencies = \[\n", re.MULTILINE)  # of PEP 723
 
 
-def top_level_names(tree: ast.Module) -> dict[str, Import | None]:
-    """Each name that a module binds, with the import if it is one."""
-    names: dict[str, Import | None] = {each.binds: each for each in imports_in(tree)}
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names[node.name] = None
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            for part in ast.walk(
-                node.target if isinstance(node, ast.AnnAssign) else node.targets[0]
-            ):
-                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                    names[part.id] = None
-    return names
+def single_imports(text: str) -> dict[str, str]:
+    """Write a text's imports with one name each. Map each such line to the name that it binds."""
+    lines = {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                line = f"{start}import {ast.unparse(alias)}"
+                lines[line] = alias.asname or alias.name.partition(".")[0]
+    return lines
 
 
-def vocabulary_for(sections: Sections) -> str:
-    """With whatever it needs that the file's own header does not provide."""
-    module = read_module("vocabulary")
-    imported = imports_in(ast.parse(sections.head))
-    own_names = top_level_names(ast.parse(sections.own_text))
-    pieces = [
-        VOCABULARY_TITLE.ljust(WIDTH, "="),
-        import_block(module.imports - imported),
-        "\n".join(line for name, line in LATER_DEFINITIONS.items() if name not in own_names),
-    ]
-    return "\n\n".join(filter(None, pieces)) + f"\n\n\n{module.code}\n"
+def defined_names(text: str) -> set[str]:
+    statements = ast.parse(text).body
+    return {getattr(node, "name", None) or assigned_name(node) or "" for node in statements} - {""}
 
 
-def require_no_clash(path: Path, sections: Sections, code: str) -> None:
-    own = top_level_names(ast.parse(sections.own_text))
-    runtime = top_level_names(ast.parse(code))
+def types_for(sections: Sections, master: Sections) -> str:
+    """Add to the types the imports and constants that the core needs and the header lacks."""
+    shared = ast.parse(master.types + master.core)
+    used = {node.id for node in ast.walk(shared) if isinstance(node, ast.Name)}
+    present = single_imports(sections.head)
+    needed = single_imports(master.head).items()
+    lines = [line for line, name in needed if name in used and line not in present]
+    own_names = defined_names(sections.own_text)
+    lines += [line for name, line in LATER_DEFINITIONS.items() if name not in own_names]
+    title, _, code = master.types.partition("\n")
+    return "\n".join([title, *([""] if lines else []), *lines, code])
 
-    def is_same_import(name: str) -> bool:
-        first, second = own[name], runtime[name]
-        if not (first and second):
-            return False
-        are_packages = not (first.name or first.alias or second.name or second.alias)
-        return are_packages or first == second
 
-    taken = sorted(name for name in own.keys() & runtime.keys() if not is_same_import(name))
-    require(
-        not taken,
-        f"{path} defines {', '.join(taken)} above its banner, and the runtime needs that name for "
-        "itself. Rename yours.",
-    )
+def with_tyro(own_text: str) -> str:
+    """Add tyro to the list of dependencies that `uv run` reads, if an earlier release wrote it."""
+    if '"tyro' in own_text:
+        return own_text
+    return DEPENDENCY_LIST.sub(r'\g<0>#     "tyro>=1.0",\n', own_text)
 
 
 def bundled_text(path: Path, sections: Sections) -> str:
-    banner = Path(__file__).with_name("banner.txt").read_text(encoding="utf-8")
-    code = tail_code()
-    require_no_clash(path, sections, code)
-    tail = split_file(f"{banner}\n{code}")
-    assert tail is not None
-    new = Sections(
-        head=sections.head,
-        vocabulary=vocabulary_for(sections),
-        body=sections.body or "\n\n",
-        contract=tail.contract,
-        runtime=tail.runtime,
-    )
-    stated = " ".join(map(checksum, new.generated.values()))
-    runtime = new.runtime.replace("\n# ====", f"\n# Checksums: {stated}\n# ====", 1)
-    return "".join(new._replace(runtime=runtime))
+    master = master_sections()
+    own_names = defined_names(sections.own_text) | set(single_imports(sections.own_text).values())
+    replaced = sorted(own_names & defined_names(master.types + master.core))
+    require(not replaced, f"Today's core would replace {path}'s own {replaced}. Rename yours.")
+    types = types_for(sections, master)
+    return with_tyro(sections.head) + types + with_tyro(sections.body or "\n\n") + master.core
 
 
 def read_sections(path: Path) -> Sections:
     require(path.is_file(), f"{path} is not a file.")
     try:
-        sections = split_file(as_text(path.read_bytes()))
-        if sections:
-            ast.parse(sections.own_text)
+        text = as_text(path.read_bytes())
+        ast.parse(text)
+        sections = split_file(text)
     except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{path} is not Python in UTF-8: {error}") from error
+        raise UsageError(f"Cannot read {path} as an algorithm file: {error}.") from error
     if not sections:
-        raise UsageError(f'{path} is no algorithm file: it has no line "# Runtime: the same ...".')
-    require(
-        sections.vocabulary or "# ==== Vocabulary" not in sections.head,
-        f'The vocabulary of {path} must end with its line "Json = ...". Put that back.',
-    )
+        raise UsageError(f'{path} is no algorithm file: it has no line "# ==== Core".')
     return sections
 
 
 def as_saved_before(text: str, earlier: bytes) -> bytes:
-    """With the line ends and the mark at the start that the file had."""
+    """Encode with the line ends and the byte order mark that the file had."""
     if b"\r\n" in earlier:
         text = text.replace("\n", "\r\n")
     return text.encode("utf-8-sig" if earlier.startswith(codecs.BOM_UTF8) else "utf-8")
 
 
 def bundle_file(path: Path, force: bool = False) -> bool:
-    """Returns whether the file has changed."""
+    """Return whether the file has changed."""
     sections = read_sections(path)
     earlier = path.read_bytes()
     content = as_saved_before(bundled_text(path, sections), earlier)
     if content == earlier:
         return False
-    if edited := " and ".join(sections.edited_parts()):
+
+    target = path.resolve()
+    if target not in shipped_scripts().values():  # Ours follow ppo.py, and have their history.
+        edited = " and ".join(sections.edited_parts())
         require(
-            force,
+            force or not edited,
             f"The {edited} of {path} has been edited, and bundling would replace that. Move your "
             "change into the algorithm, or give --force, which keeps the old file beside the new.",
         )
-        backup = path.with_name(f"{path.name}.{unique_stamp()}.orig")
+        backup = path.with_name(f"{path.name}.{unique_stamp()}.orig")  # for any comments, too
         write_atomically(backup, earlier)
-        print(f"The edited {edited} is kept in {backup}")
-    target = path.resolve()
+        print(f"The earlier file is kept as {backup}")
     mode = target.stat().st_mode
     write_atomically(target, content)
     target.chmod(mode)
@@ -135,7 +115,7 @@ def bundle_file(path: Path, force: bool = False) -> bool:
 def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="algorithm files")
     parser.add_argument(
-        "--force", action="store_true", help="replace an edited runtime too, and keep a copy"
+        "--force", action="store_true", help="replace an edited core too, and keep a copy"
     )
 
 
@@ -144,5 +124,5 @@ def bundle(options: argparse.Namespace, _: list[str]) -> int:
         if path.name == "__init__.py":  # as in algos/*.py
             continue
         has_changed = bundle_file(path, options.force)
-        print(f"{path} {'now has' if has_changed else 'already has'} today's runtime.")
+        print(f"{path} {'now has' if has_changed else 'already has'} today's core.")
     return 0

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import UsageError
+from ..files import Record
 from ..run_folder import Settings
-from ..runtime.files import Record
 from .answering import Reply, last_json
 
 SECONDS_FOR_EACH = 120
@@ -35,7 +35,7 @@ class FlagType(NamedTuple):
 class ScriptDescription(NamedTuple):
     flags: dict[str, FlagType]
     is_algorithm_file: bool  # and no peer, or other script
-    runtime_version: int | None
+    core_version: int | None
 
 
 def pass_on_lines(pipe: Iterable[bytes], lines: queue.SimpleQueue[bytes]) -> None:

@@ -5,7 +5,6 @@ import functools
 import os
 import shlex
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +24,7 @@ PEERS = (
     "rejax_ppo",
     "brax_ppo",
 )
-RUNTIME_VERSION = 2  # the one that our tools work with, as a file states it
+CORE_VERSION = 3  # the one that the plug-ins work with, as a file states it
 KEPT = ".scripts"  # in a grid, the folder of the copies that its runs are started from
 ORIGIN = "origin.txt"  # beside such a copy, the path of the file that was copied
 NAME_IT = "Name its file with --script, or script= in Python: the run's script.py, if you trust it."
@@ -60,43 +59,33 @@ def home_of(script: Path) -> Path:
     return script.parent
 
 
-@functools.cache
-def folder_for_workers() -> tempfile.TemporaryDirectory[str]:
-    """A process that a file spawns, as for --async-envs, imports it from here by its name."""
-    return tempfile.TemporaryDirectory(prefix="jitrl-scripts-")
-
-
 def import_script(script: Path) -> ModuleType:
     content = script.read_bytes()
     module = ModuleType(f"jitrl_script_{len(sys.modules)}")
     module.__file__ = str(script)
     sys.modules[module.__name__] = module  # Dataclasses and flags look their module up by name.
-    workers = folder_for_workers().name
-    Path(workers, f"{module.__name__}.py").write_bytes(content)
-    for folder in (str(home_of(script)), workers):
-        if folder not in sys.path:
-            sys.path.append(folder)
+    if str(home_of(script)) not in sys.path:
+        sys.path.append(str(home_of(script)))
     exec(compile(content, script, "exec"), vars(module))
     return module
 
 
-def require_todays_runtime(script: PathLike, version: object) -> None:
+def require_todays_core(script: PathLike, version: object) -> None:
     require(
-        version == RUNTIME_VERSION,
-        f"{script} does not have today's runtime, which this needs. If it is a copy of an "
+        version == CORE_VERSION,
+        f"{script} does not have today's core, which this needs. If it is a copy of an "
         f"algorithm file, run: jitrl bundle {shlex.quote(str(script))}",
     )
 
 
 @contextlib.contextmanager
 def as_our_errors(module: ModuleType) -> Iterator[None]:
-    """Each file has exception classes of its own."""
+    """Raise a file's errors, whose classes are its own, as the package's."""
     try:
         yield
-    except module.WrongFile as error:
-        raise UsageError(f"{error} {NAME_IT}") from None
-    except module.UsageError as error:
-        raise UsageError(str(error)) from None
+    except (module.UsageError, UsageError) as error:
+        needs_other_file = module.OTHER_FILE in str(error) and NAME_IT not in str(error)
+        raise UsageError(f"{error} {NAME_IT}" if needs_other_file else str(error)) from None
     except module.RunError as error:
         raise RunError(str(error)) from None
 
@@ -106,14 +95,12 @@ def load_version(script: Path, content: bytes) -> ModuleType:
     module = None
     with contextlib.suppress(SystemExit):  # It is a script that cannot be loaded without running.
         module = import_script(script)
-    require_todays_runtime(script, getattr(module, "RUNTIME_VERSION", None))
+    require_todays_core(script, getattr(module, "CORE_VERSION", None))
     assert module is not None
-    with as_our_errors(module):
-        module.require_own_names()
     return module
 
 
 def load_file(name: PathLike) -> ModuleType:
-    """A file with today's runtime: ours by its name, or a path. It is loaded anew if edited."""
+    """A file with today's core: ours by its name, or a path. It is loaded anew if edited."""
     script = find_script(os.fspath(name), Path())
     return load_version(script, script.read_bytes())

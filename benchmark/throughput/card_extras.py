@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ..driver.batches import SharedJob
 from ..driver.experiment import Experiment
+from ..driver.flag_values import Flags
 from ..driver.process import Job
-from ..driver.spelling import Flags
 from ..driver.suite import make_plan
 from ..errors import UsageError
 from ..run_folder import Record, read_json, write_json

@@ -11,11 +11,11 @@ from ..driver.experiment import Experiment
 from ..driver.hardware import describe_processor, usable_gpus
 from ..driver.process import call_preparation
 from ..errors import UsageError, require
+from ..files import unique_stamp
 from ..report.tables import Rows, print_table, to_markdown
 from ..run_folder import Record, Settings, differences, write_json
-from ..runtime.files import unique_stamp
 from ..script.check_flags import answers, describe_script, resolve_settings
-from ..script.module import require_todays_runtime, shipped_scripts
+from ..script.module import require_todays_core, shipped_scripts
 from .showing import plot, readable_row
 from .timing import MeasurementError, Timing, last_line, time_simulator, time_training
 
@@ -64,11 +64,11 @@ def default_sizes(experiments: list[Experiment]) -> list[int]:
 
 
 def opener_of_simulator(script: Path) -> Path:
-    """A peer has no runtime of ours to open its simulator with."""
+    """A peer has no core of ours to open its simulator with."""
     description = describe_script(script)
     if not description.is_algorithm_file:
         return shipped_scripts()["ppo"]
-    require_todays_runtime(script, description.runtime_version)
+    require_todays_core(script, description.core_version)
     return script
 
 

@@ -30,7 +30,7 @@ def readable_row(row: dict[str, Any]) -> dict[str, str]:
 
 def plot(rows: Rows, title: str, path: Path) -> None:
     figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.add_subplot(xlabel="environments", ylabel="steps a second", yscale="log")
+    axes = figure.add_subplot(xlabel="environments", ylabel="steps per second", yscale="log")
     names = list(dict.fromkeys(row["algorithm"] for row in rows))
     for name in names:
         own = [row for row in rows if row["algorithm"] == name]

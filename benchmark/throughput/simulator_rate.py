@@ -2,7 +2,7 @@
 
     python -m jitrl.throughput.simulator_rate SETTINGS_AS_JSON SECONDS SCRIPT
 
-The script's own runtime opens the simulator. This is a process of its own, so that the driver never
+The script's own core opens the simulator. This is a process of its own, so that the driver never
 starts JAX.
 """
 
@@ -16,15 +16,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..plugins.actions import random_actions
+from ..plugins.backends import SOURCES
 from ..run_folder import Settings
-from ..runtime.actions import random_actions
 from ..script.module import PathLike, load_file
 
 STEPS = 32  # of each environment, in one timed call
 
 
 def draw_noise(env: Any) -> np.ndarray:
-    return np.random.default_rng(0).random((STEPS, env.num_envs, env.action_size), "float32")
+    return np.random.default_rng(0).random((STEPS, env.flags.num_envs, env.action_size), "float32")
 
 
 def compiled_stepper(env: Any) -> Callable[[], None]:
@@ -63,18 +64,19 @@ def python_stepper(env: Any) -> Callable[[], None]:
 
 
 def measure(settings: Settings, seconds: float, script: PathLike = "ppo") -> float:
-    """Steps a second, after a warm-up. A repeated action counts as one step, as in training."""
+    """Measure steps per second after a warm-up. A repeated action is one step, as in training."""
     module = load_file(script)
-    flags = module.Flags(**settings | {"action_repeat": 1})
-    with contextlib.closing(module.Environment(flags, 0)) as env:
-        advance = python_stepper(env) if env.source.steps_in_python else compiled_stepper(env)
+    flags = module.seams().Flags(**settings | {"action_repeat": 1})
+    with contextlib.closing(module.make_env(flags, 0)) as env:
+        is_in_python = SOURCES[flags.env_backend].steps_in_python
+        advance = python_stepper(env) if is_in_python else compiled_stepper(env)
         for _ in range(3):
             advance()
         steps = 0
         started = time.perf_counter()
         while (elapsed := time.perf_counter() - started) < seconds or not steps:
             advance()
-            steps += STEPS * env.num_envs
+            steps += STEPS * env.flags.num_envs
     return steps / settings.get("action_repeat", 1) / elapsed
 
 

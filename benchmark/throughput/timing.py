@@ -29,6 +29,7 @@ ROLLOUT_METRICS = (
     "episode_length",
     "success_rate",
     "window",
+    "max_episode_steps",
     "non_finite_endings",
 )
 

@@ -10,10 +10,9 @@ from ..driver.grid import Options
 from ..driver.suite import make_plan
 from ..errors import require
 from ..script.check_flags import flag_type
-from .space import read_space
+from .space import FIRST_TRIAL_SEED, read_space
 
 MOST_TRIALS = 10_000
-FIRST_TRIAL_SEED = 1000  # Each trial has a seed of its own, so that no seed's luck is tuned for.
 
 
 def add_tune_flags(parser: argparse.ArgumentParser) -> None:

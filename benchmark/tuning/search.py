@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..driver.flag_values import to_arguments
 from ..driver.planned_run import PlannedRun
 from ..driver.process import Machines, Running
 from ..driver.progress import surviving_the_reader
 from ..driver.scheduling import SECONDS_BETWEEN_POLLS, caught_signals, start_batch
-from ..driver.spelling import to_arguments
 from ..errors import RunError
 from ..run_folder import is_finished, read_json, read_metrics, share_of_budget
 from .study import MILESTONES, Study, Trial

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ..driver.experiment import DRIVER_FLAGS
+from ..driver.flag_values import AskType, as_name, tidy_value
 from ..driver.reading import read_toml
-from ..driver.spelling import AskType, as_name, tidy_value
 from ..errors import UsageError, require
-from ..runtime.spelling import parse_switch, parse_whole
+from ..spelling import parse_switch, parse_whole
 
+FIRST_TRIAL_SEED = 1000  # Each trial has a seed of its own, so that no seed's luck is tuned for.
 FORMS = "{low = 1e-4, high = 1e-2, log = true}, {low = 1, high = 8} or a list of choices"
 BUDGETS = ("time_budget", "total_timesteps")
 

@@ -14,10 +14,10 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
-from ..driver.spelling import to_arguments
+from ..driver.flag_values import to_arguments
 from ..errors import require
 from ..run_folder import Record, read_json, write_json
-from ..runtime.sharing import shareable
+from ..secrets import shareable
 from .space import Range, Space
 
 MILESTONES = (0.3, 0.5, 0.7)  # shares of a trial's budget, at which it may be pruned

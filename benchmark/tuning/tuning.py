@@ -10,21 +10,20 @@ import tomli_w
 
 from ..driver.batches import require_shareable
 from ..driver.experiment import Experiment, Plan
+from ..driver.flag_values import Flags
 from ..driver.grid import Options, claim, run_grid
 from ..driver.planned_run import PlannedRun, make_runs
 from ..driver.process import Machines
-from ..driver.spelling import Flags
 from ..driver.versions import Version, choose_versions, keep
 from ..errors import RunError, UsageError, require
-from ..report.command import Wishes
+from ..report.options import ReportOptions
 from ..report.tables import to_csv
 from ..report.writing import write_report
 from ..run_folder import Settings, write_atomically
-from ..runtime.sharing import shareable
 from ..script.module import identify
-from .command import FIRST_TRIAL_SEED
+from ..secrets import shareable
 from .search import Budget, Search
-from .space import Space, extremes
+from .space import FIRST_TRIAL_SEED, Space, extremes
 from .study import Study, Trial
 
 
@@ -112,7 +111,7 @@ def compare(
     final = dataclasses.replace(plan, experiments=experiments)
     status = run_grid(final, machines, dataclasses.replace(options, out=folder))
     if status < 128:
-        write_report([folder], options.out / "report", Wishes())
+        write_report([folder], options.out / "report", ReportOptions())
         command = shlex.join(["jitrl", "run", "--suite", str(options.out / "best.toml")])
         print(f"The best settings are a suite: {command}")
     return status

@@ -2,8 +2,10 @@ import jax
 import numpy as np
 import pytest
 import scipy.stats
+from gymnasium import spaces
 from helpers import random_steps
-from jitrl.algos import ppo
+from jitrl.algos import dppo, ppo, ppo_recurrent
+from jitrl.plugins.spaces import SpaceMap
 
 
 @pytest.mark.parametrize("lambda_", [0.0, 0.7, 1.0])
@@ -30,7 +32,9 @@ def test_loss_equals_numpy_on_the_valid_steps_alone():
     value, target, advantage, shift = random.normal(size=(4, 50))
     log_probability = scipy.stats.norm.logpdf(action, mean, np.exp(log_std)).sum(axis=1)
     advantage[~valid] = target[~valid] = 1e6
-    advantages = ppo.standardise_advantages(ppo.Environment, advantage, valid)
+    advantages = ppo.standardise_advantages(
+        SpaceMap(spaces.Discrete(2), spaces.Discrete(2)), advantage, valid
+    )
     batch = ppo.Batch(None, None, action, log_probability - 0.3 * shift, advantages, target, valid)
     settings = ppo.Settings(ent_coef=0.03, vf_coef=0.7, action_penalty=0.1, noise_floor=0.5)
 
@@ -73,7 +77,7 @@ def test_the_convolution_equals_xla_s(size, stride):
 
 def test_each_epoch_holds_every_step_once():
     settings = ppo.Settings(num_minibatches=4, update_epochs=3)
-    epochs = np.reshape(ppo.deal_minibatches(settings, 64, jax.random.PRNGKey(0)), (3, 64))
+    epochs = np.reshape(ppo.minibatch_indices(settings, 64, jax.random.PRNGKey(0)), (3, 64))
     assert (np.sort(epochs) == np.arange(64)).all()
     assert len({frozenset(epoch[:16].tolist()) for epoch in epochs}) == 3
 
@@ -104,7 +108,7 @@ def test_rewards_are_divided_by_the_deviation_of_discounted_returns():
         returns += list(total[valid])
         total[done] = 0
     _, rewards = ppo.scale_rewards(
-        settings, learner, steps._replace(valid=False), steps, spent=0.25
+        settings, learner, steps._replace(valid=False), steps, progress=0.25
     )
     np.testing.assert_allclose(rewards, steps.reward.clip(-1, 1) / np.std(returns), rtol=1e-4)
 
@@ -134,3 +138,23 @@ def test_returns_far_from_zero_are_brought_near_and_keep_their_advantages():
     scaled = ppo.generalised_advantages(steps._replace(reward=rewards), values, 0.99, 0.9)
     raw = ppo.generalised_advantages(steps, 990 + 2 * values, 0.99, 0.9)
     np.testing.assert_allclose(2 * scaled, raw, atol=2e-3)
+
+
+def test_correlated_noise_keeps_its_variance_and_fades_geometrically():
+    white = np.random.default_rng(0).standard_normal((2001, 50), "f")
+    noise = np.asarray(ppo.correlate_noise(white[0], white[1:], 0.6))
+    covariances = [np.mean(noise[lag:] * noise[: len(noise) - lag]) for lag in range(3)]
+    assert covariances == pytest.approx([1, 0.6, 0.36], abs=0.02)
+
+
+@pytest.mark.parametrize("algorithm", [ppo, dppo, ppo_recurrent])
+def test_actions_are_correlated_from_one_rollout_into_the_next(algorithm):
+    task = dict(env_id="tiny_envs:JaxCounter", env_backend="jax", num_envs=4000, num_steps=1)
+    flags = algorithm.seams().Flags(noise_correlation=0.6, hidden_sizes=(), **task)
+    env = algorithm.make_env(flags, 0)
+    learner, state, actions = algorithm.init_training(flags, env, 0), env.reset(), []
+    collect = jax.jit(lambda *carry: algorithm.collect(flags, env, *carry))
+    for _ in range(8):
+        learner, state, rollout = collect(learner, state)
+        actions.append(rollout.decisions.action if algorithm is ppo_recurrent else rollout.actions)
+    assert np.corrcoef(np.reshape(actions[-2:], (2, -1)))[0, 1] == pytest.approx(0.6, abs=0.04)

@@ -17,10 +17,10 @@ SIZES = dict(num_envs=4, num_steps=16, num_minibatches=2, update_epochs=1, memor
 
 def start(module):
     """With weights that are large enough for the memory to matter, and that do not move."""
-    flags = module.Flags(
+    flags = module.seams().Flags(
         hidden_sizes=(), normalise_observations=False, learning_rate=1e-30, **TASK, **SIZES
     )
-    env = module.Environment(flags, 0)
+    env = module.make_env(flags, 0)
     agent = jax.eval_shape(partial(module.init_agent, flags, env), KEY)
     random = np.random.default_rng(0)
     weights = jax.tree.map(lambda like: random.standard_normal(like.shape, "f"), agent.weights)
@@ -41,15 +41,15 @@ def check_that_each_value_is_that_of_its_own_episode_so_far(module):
     """The last observation's too, from which a time limit bootstraps."""
     flags, env, learner = start(module)
     collect = jax.jit(partial(module.collect, flags, env))
-    _, (decisions, steps) = jax.device_get(collect(learner, env.reset(), KEY))
+    _, decisions, steps, _, _ = jax.device_get(collect(learner, env.reset())[-1])
     assert steps.truncated[:-1].any() and steps.terminated[:-1].any()
     predict = jax.jit(partial(ppo_recurrent.predict_step, flags, env, learner.agent))
     memory = np.zeros((4, 4), "f")
     for now in range(16):
         if now >= 2:  # An episode that ended two steps ago has had its last observation since.
             memory = np.where(steps.done[now - 2, :, None], 0, memory)
-        seen = decisions.situation.observation[now]
-        _, value, memory = predict(memory, ppo_recurrent.Situation(seen, None, np.ones(4, bool)))
+        seen = decisions.inputs.observation[now]
+        _, value, memory = predict(memory, ppo_recurrent.Inputs(seen, None, np.ones(4, bool)))
         np.testing.assert_allclose(decisions.value[now], value, atol=1e-5)
 
 
@@ -68,17 +68,21 @@ SECRET = check_that_the_secret_never_reaches_an_action
 MISTAKES = {
     "the update starts from no memory": (
         REPLAYS,
-        "array[dealt[turn]], learner",
+        "array[indices[index]], learner",
         "0 * array[:2], learner",
     ),
     "the update resets a step late": (
         REPLAYS,
-        "=decisions.situation,",
-        "=decisions.situation._replace(goes_on=jnp.roll(decisions.situation.goes_on, 1, 0)),",
+        "=decisions.inputs,",
+        "=decisions.inputs._replace(continues=jnp.roll(decisions.inputs.continues, 1, 0)),",
     ),
-    "the memory is never reset": (VALUES, "select(goes_on, memory, fresh)", "memory"),
-    "a time limit forgets": (VALUES, "goes_on=step.valid)", "goes_on=step.valid & ~step.done)"),
-    "the memory sees all": (SECRET, "(memory, seen, goes_on)", "(memory, senses.vector, goes_on)"),
+    "the memory is never reset": (VALUES, "select(continues, memory, fresh)", "memory"),
+    "a time limit forgets": (VALUES, "continues=step.valid)", "continues=step.valid & ~step.done)"),
+    "the memory sees all": (
+        SECRET,
+        "(memory, seen, continues)",
+        "(memory, senses.vector, continues)",
+    ),
 }
 
 

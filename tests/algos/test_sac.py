@@ -75,20 +75,20 @@ def test_weights_decay_as_in_adamw():
     weights, gradients = np.float32([[1, -2], [0.5, 3]])
     adamw = optax.adamw(0.1, weight_decay=0.3)
     change, _ = adamw.update(gradients, adamw.init(weights), weights)
-    moved, _ = sac.descend(weights, gradients, sac.ADAM.init(weights), 0.1, 0.3)
+    moved, _ = sac.gradient_step(weights, gradients, sac.ADAM.init(weights), 0.1, 0.3)
     np.testing.assert_allclose(moved, weights + change, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("initial", "target"), [(None, -3), (0.0, -0.75), (1.5, -7.5)])
 def test_target_entropy_counts_every_action_dimension_and_may_move(initial, target):
-    flags = sac.Flags(
+    flags = sac.seams().Flags(
         env_id="tiny_envs:Spaces-v0",
         env_backend="gymnasium",
         num_envs=1,
         env_kwargs={"actions": "matrix"},
         initial_entropy_scale=initial,
     )
-    assert sac.target_entropy(flags, sac.Environment(flags, 0), spent=0.25) == target
+    assert sac.target_entropy(flags, sac.make_env(flags, 0), spent=0.25) == target
 
 
 @pytest.mark.parametrize("bias", [1, 2, 150, 10**6])
@@ -153,8 +153,8 @@ def test_updates_follow_steps_whatever_the_number_of_environments(num_envs):
 
 
 def test_the_buffer_is_updated_in_place():
-    flags = sac.resolve_flags(f"{SMALL['sac']} {COUNTER} --buffer-size 1e6".split())
-    program = sac.Program(flags, sac.Environment(flags, 0))
+    flags = sac.seams().resolve_flags(f"{SMALL['sac']} {COUNTER} --buffer-size 1e6".split())
+    program = sac.Program(flags, sac.make_env(flags, 0))
     learner, replay = program.init(0)
     inputs = program.first_carry(learner, 0), replay, np.zeros(sac.LONGEST_CALL, "f"), 1
     memory = jax.jit(program.advance, donate_argnums=1).lower(*inputs).compile().memory_analysis()

@@ -13,15 +13,20 @@ KEY = jax.random.PRNGKey(0)
 
 def collected(**settings):
     """A learner whose ring has wrapped around."""
-    flags = sac.Flags(
+    flags = sac.seams().Flags(
         env_backend="gymnasium", num_envs=2, num_steps=25, hidden_sizes=(4,), **settings
     )
-    env = sac.Environment(flags, 0)
+    env = sac.make_env(flags, 0)
     learner = jax.jit(lambda: sac.init_learner(flags, env, sac.init_agent(flags, env, KEY), KEY))()
     state, collect = env.reset(), jax.jit(partial(sac.collect, flags, env))
-    for key in jax.random.split(KEY, 3):
-        learner, state, _ = env.source.call(collect, learner, state, key)
+    for _ in range(3):
+        learner, state, _ = env.source.call(collect, learner, state)
     return flags, env, learner
+
+
+def relabelled_batch(flags, env, learner, windows):
+    real = learner.replay.transitions(windows, flags.gamma, 1)
+    return jax.device_get(sac.relabel(flags, env, learner, windows, real, KEY))
 
 
 @pytest.mark.parametrize("ends", [False, True])
@@ -29,7 +34,7 @@ def test_a_relabelled_window_is_what_its_episode_would_have_given_for_that_goal(
     task = dict(env_id="rich_envs:Line", env_kwargs={"ends": ends})
     flags, env, learner = collected(buffer_size=120, her_goals=4, gamma=0.5, **task)
     windows = learner.replay.draw(flags, 1, 400, KEY)
-    batch = jax.device_get(sac.in_hindsight(flags, env, learner, windows, KEY))
+    batch = relabelled_batch(flags, env, learner, windows)
     rows, relabelled = jax.device_get(learner.replay.rows), []
     for index in np.flatnonzero(batch.valid):
         place, copy = int(windows.places[0, index]), int(windows.envs[index])
@@ -56,7 +61,7 @@ def test_hindsight_adds_no_termination_to_a_task_that_never_showed_one(shift):
     task = dict(env_id="rich_envs:DenseLine", env_kwargs={"shift": shift})
     flags, env, learner = collected(buffer_size=120, her_goals=4, **task)
     windows = learner.replay.draw(flags, 1, 400, KEY)
-    batch = jax.device_get(sac.in_hindsight(flags, env, learner, windows, KEY))
+    batch = relabelled_batch(flags, env, learner, windows)
     assert batch.valid.sum() > 200
     assert (batch.discount[batch.valid] >= 0.99**3 - 1e-6).all()
 
@@ -68,7 +73,7 @@ def test_hindsight_is_on_where_there_are_goals(task):
     assert run("sac", f"--resume {folder} --total-timesteps 80") == 0
 
 
-def test_a_reward_function_that_is_not_the_task_s_gets_a_sentence(capsys):
+def test_a_reward_function_that_is_not_the_task_s_is_refused(capsys):
     assert run("sac", f"{SMALL['sac']} --env-id rich_envs:Line {kwargs(tip=0.25)}") == 2
     assert "where its compute_reward gives" in capsys.readouterr().err
 

@@ -10,10 +10,10 @@ import scipy.stats
 from gymnasium import spaces
 from helpers import ALGORITHMS, random_steps
 from jitrl.algos import dppo, ppo, sac
+from jitrl.plugins.spaces import SpaceMap
 
 KEY = jax.random.PRNGKey(0)
-SPACES = ppo.SpaceMap(spaces.Box(-9, 9, (2,)), spaces.Box(-1, 1, (1,)))
-SPACES.mean_over_devices = ppo.mean_over_devices
+SPACES = SpaceMap(spaces.Box(-9, 9, (2,)), spaces.Box(-1, 1, (1,)), senses=sac.Senses)
 COUNTER = dict(env_id="tiny_envs:JaxCounter", env_backend="jax", num_envs=2, num_steps=8)
 
 
@@ -27,15 +27,15 @@ def dense(layer, inputs):
     return inputs @ layer["kernel"] + layer["bias"]
 
 
-def perceptron(layers, inputs):
+def mlp(layers, inputs):
     return dense(layers["Dense_1"], np.tanh(dense(layers["Dense_0"], inputs)))
 
 
 def start(name, **settings):
     """A learner on the counter, its first state, and one compiled iteration."""
     algorithm = ALGORITHMS[name]
-    flags = algorithm.Flags(hidden_sizes=(4,), **COUNTER | settings)
-    env = algorithm.Environment(flags, 0)
+    flags = algorithm.seams().Flags(hidden_sizes=(4,), **COUNTER | settings)
+    env = algorithm.make_env(flags, 0)
     learner = algorithm.init_learner(flags, env, algorithm.init_agent(flags, env, KEY), KEY)
     return learner, env.reset(), jax.jit(partial(algorithm.iterate, flags, env))
 
@@ -59,9 +59,9 @@ def test_a_ppo_batch_pairs_each_action_with_the_state_that_it_was_taken_in():
     batch = ppo.make_batch(settings, SPACES, agent, before(steps, observations), actions, steps)
 
     weights = agent.weights["params"]
-    values = perceptron(weights["critic"], observations)[..., 0]
+    values = mlp(weights["critic"], observations)[..., 0]
     target = steps.reward + 0.9 * values[1:] * ~steps.terminated
-    mean, deviation = perceptron(weights["actor"], observations[:-1]), np.exp(weights["log_std"])
+    mean, deviation = mlp(weights["actor"], observations[:-1]), np.exp(weights["log_std"])
     log_probability = scipy.stats.norm.logpdf(actions, mean, deviation)
     np.testing.assert_allclose(batch.value_target, target.ravel(), atol=1e-4)
     np.testing.assert_allclose(batch.advantage, (target - values[:-1]).ravel(), atol=1e-4)
@@ -79,7 +79,7 @@ def test_a_dppo_batch_takes_its_targets_and_its_advantages_at_their_own_lambdas(
     previous = before(steps, observations)
     batch = dppo.make_batch(settings, SPACES, agent, previous, levels, actions, steps, KEY)
 
-    quantiles = perceptron(agent.weights["params"]["critic"], observations)
+    quantiles = mlp(agent.weights["params"]["critic"], observations)
     targets = steps.reward[..., None] + 0.9 * quantiles[1:] * ~steps.terminated[..., None]
     advantages = ppo.generalised_advantages(steps, quantiles.mean(axis=-1), 0.9, 1)
     np.testing.assert_allclose(batch.target_samples, targets.reshape(-1, 3), atol=1e-4)
@@ -88,11 +88,13 @@ def test_a_dppo_batch_takes_its_targets_and_its_advantages_at_their_own_lambdas(
 
 
 def test_an_episode_keeps_its_risk_level_and_the_next_draws_another():
-    flags = dppo.Flags(hidden_sizes=(4,), risk_measure="wang", risk_range=(-1, 1), **COUNTER)
-    env = dppo.Environment(flags, 0)
+    flags = dppo.seams().Flags(
+        hidden_sizes=(4,), risk_measure="wang", risk_range=(-1, 1), **COUNTER
+    )
+    env = dppo.make_env(flags, 0)
     agent = dppo.init_agent(flags, env, KEY)
-    _, (levels, _, _) = dppo.collect(flags, env, agent, env.reset(), np.zeros(2, "f"), KEY)
-    episodes = np.reshape(levels, (2, 4, 2))  # three steps and a reset each
+    _, _, rollout = dppo.collect(flags, env, dppo.init_learner(flags, env, agent, KEY), env.reset())
+    episodes = np.reshape(rollout.levels, (2, 4, 2))  # three steps and a reset each
     assert not np.ptp(episodes, axis=1).any()
     assert len(np.unique(episodes)) == 4
 

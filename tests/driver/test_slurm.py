@@ -83,7 +83,7 @@ def test_a_killed_driver_s_job_is_taken_over_and_an_interrupt_cancels_it():
         ("--memory-per-run 1T", 1, "Slurm refused the job"),
     ],
 )
-def test_a_request_that_cannot_be_met_gets_a_sentence(flags, status, words):
+def test_a_request_that_cannot_be_met_is_refused(flags, status, words):
     with driver(f"--algorithms {SCRIPTED} --env-ids A {flags}") as process:
         assert words in process.stdout.read()
         assert process.wait() == status

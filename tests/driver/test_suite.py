@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 from helpers import SCRIPTED, jitrl
-from jitrl.driver.spelling import from_arguments
+from jitrl.driver.flag_values import from_arguments
 from jitrl.driver.suite import make_plan
-from jitrl.runtime.files import file_name
+from jitrl.files import file_name
 from jitrl.script.check_flags import resolve_settings
 
 GRID = 'algorithms = ["ppo", "sac"]\nenv_ids = ["A", "B"]\n'

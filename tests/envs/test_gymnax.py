@@ -27,7 +27,7 @@ def test_arguments_reach_the_parameters(name):
 
 
 def test_a_fall_is_a_termination_that_shows_the_fallen_pole():
-    env = ppo.Environment(ppo.Flags(env_id="CartPole-v1", env_backend="jax", num_envs=4), 0)
+    env = ppo.make_env(ppo.seams().Flags(env_id="CartPole-v1", env_backend="jax", num_envs=4), 0)
     steps = play(env, np.ones((30, 4, 1), "int32"))
     assert steps.terminated.sum() >= 8 and not steps.truncated.any()
     assert (abs(steps.observation[steps.terminated][:, 2]) > np.radians(12)).all()

@@ -28,7 +28,7 @@ class Drift(Episodes):
 
 def make(env_id, **env_kwargs):
     flags = dict(env_id=env_id, env_backend="jax", num_envs=2, env_kwargs=env_kwargs)
-    return ppo.Environment(ppo.Flags(**flags, log_info=("shove",)), 0)
+    return ppo.make_env(ppo.seams().Flags(**flags, log_info=("shove",)), 0)
 
 
 def test_episodes_end_by_the_task_or_the_limit_and_each_copy_keeps_its_parameters():
@@ -66,6 +66,6 @@ def test_an_unknown_parameter_is_named(capsys):
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("mujoco_playground")), reason="it is installed")
-def test_playground_without_its_extra_gets_a_sentence(capsys):
+def test_playground_without_its_extra_is_refused(capsys):
     assert run("ppo", "--env-id playground/CartpoleSwingup --env-backend jax") == 2
     assert ".[playground]" in capsys.readouterr().err

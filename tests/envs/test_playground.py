@@ -138,7 +138,7 @@ def test_sac_trains():
         (f"{TASK} {kwargs(randomise=True)}", "no randomiser"),
     ],
 )
-def test_a_mistake_gets_a_sentence(flags, words, capsys):
+def test_a_mistake_is_refused(flags, words, capsys):
     assert run("ppo", f"--env-id {flags}") == 2
     assert words in capsys.readouterr().err
 

@@ -18,7 +18,7 @@ from helpers import ROOT, first_evaluation_return, kwargs, read, train
 from jitrl.algos import ppo
 
 onnxruntime = pytest.importorskip("onnxruntime")
-exporting = pytest.importorskip("jitrl.policy.exporting")
+exporting = pytest.importorskip("jitrl.policy.export")
 
 
 def exported(folder="run", **settings):

@@ -2,14 +2,17 @@
 
 import functools
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium
+import jax.numpy as jnp
 import jitrl
 import numpy as np
 import pytest
 from helpers import ROOT, checkpoints, read, run
-from jitrl.policy.fingerprints import fingerprint
+from jitrl.plugins.identity import hash_object
 from tiny_envs import Counter, JaxCounter
 
 TINY = dict(num_envs=2, num_steps=8, num_minibatches=2, update_epochs=1, hidden_sizes=[8])
@@ -62,7 +65,7 @@ def test_two_functions_of_one_name_are_told_apart_by_their_code_and_their_variab
         return lambda: Counter(length)
 
     makers = [with_length(3), with_length(3), with_length(4), lambda: Counter(5)]
-    assert len(set(map(fingerprint, makers))) == 3
+    assert len(set(map(hash_object, makers))) == 3
 
 
 class Rebuilt(Counter, gymnasium.utils.EzPickle):
@@ -125,3 +128,23 @@ def test_the_manual_s_recipe_fits_a_policy_to_demonstrations():
     flags = "--init-from runs/cloned --total-timesteps 2048 --eval-episodes 3 --run-dir run"
     assert run("ppo", flags) == 0
     assert read("run/result.json")["eval_return_mean"] > 200  # From nothing, it is below 100.
+
+
+def test_an_object_is_the_same_in_another_process_until_its_source_is_edited():
+    def hashed(pay):
+        Path("base.py").write_text(f"class Base:\n    pay = {pay}\n")
+        return subprocess.check_output([sys.executable, "-B", "main.py"])
+
+    Path("main.py").write_text(
+        "from base import Base\n"
+        "from jitrl.plugins.identity import hash_object\n"
+        "class Task(Base): ...\n"
+        "print(hash_object(lambda: Task()))\n"
+    )
+    assert hashed(1) == hashed(1) != hashed(100)
+
+
+def test_a_callback_may_return_jax_s_false():
+    flags = TINY | dict(total_timesteps=10**6)
+    trained = jitrl.train("ppo", env=JaxCounter, callback=lambda _: jnp.array(False), **flags)
+    assert trained.result["env_steps"] == 16

@@ -11,7 +11,7 @@ import jitrl
 import numpy as np
 import pytest
 from helpers import first_evaluation_return, kwargs, last_json, read, run, train
-from jitrl.algos import ppo
+from jitrl.plugins.stored_spaces import describe_space, read_space
 from random_spaces import AnySpaces
 
 
@@ -40,7 +40,7 @@ def test_every_way_out_of_a_run_gives_the_run_s_own_return(seed, capsys):
 @pytest.mark.parametrize("seed", range(4))
 def test_so_does_onnx(seed):
     onnxruntime = pytest.importorskip("onnxruntime")
-    exporting = pytest.importorskip("jitrl.policy.exporting")
+    exporting = pytest.importorskip("jitrl.policy.export")
     task = f"--env-id random_spaces:AnySpaces-v0 {kwargs(choice=seed)} --eval-episodes 1"
     train("ppo", f"{task} --total-timesteps 64 --learning-rate 0.05")
     assert exporting.export("run", "policy.onnx", {}) == 0
@@ -60,10 +60,10 @@ def test_so_does_onnx(seed):
 
 
 def test_keys_that_an_earlier_release_stored_as_text_are_not_guessed_at():
-    stored = json.loads(json.dumps(AnySpaces(0).observation_space, default=ppo.describe_space))
+    stored = json.loads(json.dumps(AnySpaces(0).observation_space, default=describe_space))
     del stored["keys"]
     with pytest.raises(ValueError, match="numbers or text"):
-        ppo.read_space(stored)
+        read_space(stored)
 
 
 def test_no_run_s_score_depends_on_its_neighbours():

@@ -9,7 +9,7 @@ import helpers
 import jitrl
 import pytest
 from helpers import SMALL, contents, kwargs, read, run, summary, train
-from jitrl.runtime.sharing import shareable
+from jitrl.secrets import shareable
 
 PENDULUM = "--env-id Pendulum-v1 --env-backend gymnasium --total-timesteps 0 --eval-episodes 1"
 TRAP = "open('ran', 'w')\n"
@@ -42,7 +42,7 @@ def downloaded(stored, folder="theirs", **settings):
         ("theirs", "unused", {"env_id": "numpy:savetxt", "env_backend": "jax"}),
     ],
 )
-def test_nothing_that_a_stored_setting_names_is_run_unasked(stored, folder, trap, settings, capsys):
+def test_no_code_that_a_stored_setting_names_is_run(stored, folder, trap, settings, capsys):
     downloaded(stored, folder, **settings)
     Path(trap).write_text(TRAP)
     for flag in ("--watch", "--resume", "--init-from"):

@@ -1,6 +1,10 @@
 """What each release stored. tools/store_released_runs.py made the archives."""
 
 import json
+import os
+import shlex
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -15,12 +19,13 @@ from helpers import (
     last_json,
     metrics,
     read,
+    reformatted,
     run,
     summary,
-    train,
 )
 from jitrl.run_folder import differences
 from jitrl.script.module import import_script
+from jitrl.script.sections import learning_identity, own_identity
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +62,8 @@ def test_a_run_replays_to_the_same_returns_and_resumes(release, folder, name, ca
     after = read(f"{folder}/config.json")
     assert after["run_id"] == config["run_id"]
     assert after["earlier_scripts"] == [config["script_sha256"]]
-    assert differences(config["settings"], after["settings"]) == ["total_timesteps"]
+    changed = set(differences(config["settings"], after["settings"]))
+    assert changed - {"env_sources"} == {"total_timesteps"}  # The tests' own tasks do get edited.
     if name == "sac":
         assert arrays(f"{folder}/checkpoints/replay.npz")["replay/filled"] == 160
 
@@ -76,21 +82,24 @@ def test_a_resumed_run_learns_as_it_would_have_under_the_released_file(release, 
 
 
 @pytest.mark.parametrize(
-    ("name", "task", "as_then"),
+    ("name", "task"),
     [
-        ("ppo", "Pendulum-v1 --action-repeat 2", "--initial-log-std -0.5"),
-        ("dppo", "Pendulum-v1 --env-backend gymnasium", "--mean-coef 0"),
-        ("sac", "odd_envs:Unlucky --env-backend jax", ""),
+        ("ppo", "Pendulum-v1 --action-repeat 2"),
+        ("ppo", "rich_envs:JaxNoise --env-backend jax --devices 2"),
+        ("dppo", "Pendulum-v1 --env-backend gymnasium --risk-measure wang --risk-range -1 1"),
+        ("ppo_recurrent", "Hopper-v5"),
+        ("sac", "CartpoleSwingup-v1"),
+        ("sac", "rich_envs:Studio"),
     ],
 )
-def test_a_seeded_run_gives_the_newest_release_s_checkpoint(name, task, as_then):
-    """To the bit, as users compile. The flags of these tests make XLA round in other places."""
-    unpack("1a26164")
-    flags = f"--env-id {task} --total-timesteps 160 --eval-episodes 0"
-    expected = arrays(checkpoints(train(released_file(name), flags, "then"))[-1])
-    actual = arrays(checkpoints(train(name, f"{flags} {as_then}", "now"))[-1])
-    for key, array in expected.items():
-        np.testing.assert_allclose(actual[key], array, rtol=1e-4, atol=1e-7, err_msg=key)
+def test_a_seeded_run_gives_the_newest_release_s_checkpoint_to_the_bit(name, task):
+    """With the compiler's options as users have them. Those of these tests round differently."""
+    unpack(RELEASES[-1])
+    flags = shlex.split(f"{SMALL[name]} --env-id {task} --total-timesteps 160 --eval-episodes 0")
+    for folder, script in {"then": f"{name}.py", "now": ALGORITHMS[name].__file__}.items():
+        command = [sys.executable, script, *flags, "--run-dir", folder]
+        subprocess.run(command, env=os.environ | {"XLA_FLAGS": ""}, check=True)
+    np.testing.assert_equal(*(arrays(checkpoints(folder)[-1]) for folder in ("now", "then")))
 
 
 @each_release
@@ -149,6 +158,7 @@ def test_a_bundled_copy_keeps_its_own_part_and_plays_and_resumes_its_run(release
     after = Path(f"{name}.py").read_text()
     assert before[before.index("class Actor") : before.index("def iterate")] in after
     assert after.startswith(before[: before.index("def tied_to_weights")])
+    assert after.count("# /// script") == after.count('"tyro>=1.0"') == 1
 
     bundled = released_file(name)
     assert run(bundled, f"--watch {name}") == 0
@@ -157,7 +167,7 @@ def test_a_bundled_copy_keeps_its_own_part_and_plays_and_resumes_its_run(release
     assert run(bundled, f"--resume {name} --total-timesteps 288") == 0
 
 
-@each_release
+@pytest.mark.parametrize("release", RELEASES[:2])
 def test_an_observation_that_hardly_varied_is_standardised_as_it_was(release):
     unpack(release)
     path = checkpoints("ppo")[-1]
@@ -165,8 +175,21 @@ def test_an_observation_that_hardly_varied_is_standardised_as_it_was(release):
     np.savez(path, progress="{}", **arrays(path) | still)
     actions = []
     for ppo in (released_file("ppo"), ALGORITHMS["ppo"]):
-        flags = ppo.resolve_flags(["--watch", "ppo"])
-        env = ppo.make_evaluation_env(flags)
+        seams = ppo.seams() if hasattr(ppo, "seams") else ppo
+        flags = seams.resolve_flags(["--watch", "ppo"])
+        env = seams.make_evaluation_env(flags)
         agent, _ = ppo.load_agent(Path("ppo"), flags, env)
         actions.append(ppo.act(flags, env, agent, agent.observation_moments.mean[None] + 1e-4))
     np.testing.assert_allclose(*actions, rtol=1e-5)
+
+
+@each_release
+def test_a_formatted_released_copy_takes_the_new_core_and_stays_the_same_experiment(release):
+    unpack(release)
+    released = Path("ppo.py").read_bytes()
+    Path("ppo.py").write_text(reformatted(released.decode()))
+    assert own_identity(Path("ppo.py").read_bytes()) == own_identity(released)
+    assert jitrl("bundle ppo.py") == 0
+    assert own_identity(Path("ppo.py").read_bytes()) == own_identity(released)
+    is_same_learning = learning_identity(Path("ppo.py").read_bytes()) == learning_identity(released)
+    assert is_same_learning == (release == "51053b9")

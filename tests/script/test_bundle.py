@@ -1,103 +1,81 @@
-"""`jitrl bundle`, and the shape of the runtime that it joins."""
+"""`jitrl bundle`, and what counts as an edit of the core."""
 
-import ast
-import collections
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ALGORITHMS, edited, jitrl, metrics, run, summary, train
-from jitrl.runtime import main as unjoined
-from jitrl.script import joining
-from jitrl.script.bundle import bundled_text, read_sections, top_level_names
-from jitrl.script.module import RUNTIME_VERSION, import_script
+from helpers import ALGORITHMS, edited, jitrl, reformatted, summary, train
+from jitrl.script import sections
+from jitrl.script.module import CORE_VERSION, import_script
 
 COUNTER = "--env-id tiny_envs:JaxCounter --env-backend jax --total-timesteps 32"
-
-
-@pytest.fixture
-def older_runtime(monkeypatch):
-    """Has the runtime's modules read with this change in them, until it is called with none."""
-    read_module = joining.read_module
-
-    def change(old="", new=""):
-        def read_changed(name):
-            return read_module(name)._replace(code=read_module(name).code.replace(old, new))
-
-        monkeypatch.setattr(joining, "read_module", read_changed)
-
-    return change
+MASTER = Path(ALGORITHMS["ppo"].__file__).read_text()
 
 
 def copy(name="ppo"):
     return Path(shutil.copy(ALGORITHMS[name].__file__, "mine.py"))
 
 
+def as_released(monkeypatch, old, new):
+    """Write a copy with another core, and have that count as one of an earlier release."""
+    text = MASTER.replace(old, new, 1)
+    assert text != MASTER
+    monkeypatch.setitem(
+        sections.RELEASED_CORES, sections.fingerprint(sections.split_file(text).core), 2
+    )
+    return text
+
+
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_our_files_are_up_to_date(name):
-    path = Path(ALGORITHMS[name].__file__)
-    is_current = path.read_text() == bundled_text(path, read_sections(path))
-    assert is_current, "Edit benchmark/runtime/, and run: jitrl bundle algos/*.py"
-    assert ALGORITHMS[name].RUNTIME_VERSION == RUNTIME_VERSION
-
-
-def test_each_module_is_joined_imports_only_earlier_ones_and_has_names_of_its_own():
-    folder = joining.RUNTIME_FOLDER
-    modules = {str(path.relative_to(folder).with_suffix("")) for path in folder.rglob("[a-z]*.py")}
-    assert modules == {*joining.TAIL_MODULES, "vocabulary", "algorithm"}
-    order = [Path(name).name for name in joining.TAIL_MODULES]
-    place = order.index("streams") + 1
-    order[place:place] = ["vocabulary", "algorithm"]
-    meanings = collections.defaultdict(set)
-    for name in modules - {"algorithm"}:
-        tree = ast.parse((folder / f"{name}.py").read_text())
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                assert order.index(node.module.split(".")[-1]) < order.index(Path(name).name), name
-                assert not any(each.asname for each in node.names)
-        for bound, imported in top_level_names(tree).items():
-            is_package = imported and not (imported.name or imported.alias)
-            meanings[bound].add("package" if is_package else imported or name)
-    assert not {name: homes for name, homes in meanings.items() if len(homes) > 1}
-
-
-def test_the_modules_train_their_stand_in_without_being_joined():
-    flags = "--env-id CartPole-v1 --total-timesteps 100000 --run-dir run"
-    assert unjoined.main(flags.split()) == 0
-    assert metrics("run")[-1]["train/episode_return"] > 100  # 22 at random
+def test_every_file_has_the_types_and_the_core_of_ppo_py(name):
+    own = sections.split_file(Path(ALGORITHMS[name].__file__).read_text())
+    master = sections.split_file(MASTER)
+    assert (own.types, own.core) == (master.types, master.core), "Run: jitrl bundle algos/*.py"
+    assert ALGORITHMS[name].CORE_VERSION == CORE_VERSION
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
-def test_a_copy_gets_today_s_runtime_and_keeps_all_that_is_its_own(
-    encoding, newline, older_runtime
-):
+def test_a_copy_gets_today_s_core_and_keeps_all_that_is_its_own(encoding, newline, monkeypatch):
+    def write(text):
+        own = text.replace("class Agent(", "# Mine: déjà vu\nclass Agent(")
+        path.write_text(own, encoding, newline=newline)
+        return path.read_bytes()
+
     path = copy()
-    text = path.read_text().replace("class Agent(", "# Mine: déjà vu\nclass Agent(")
-    path.write_text(text, encoding, newline=newline)
     path.chmod(0o750)
-    expected = path.read_bytes()
-    older_runtime("LONGEST_CALL = 32", "LONGEST_CALL = 16")
-    assert jitrl("bundle mine.py") == 0 and path.read_bytes() != expected
-    older_runtime()
+    expected = write(MASTER)
+    write(as_released(monkeypatch, "steps_per_call = 20", "steps_per_call = 10"))
     assert jitrl("bundle mine.py") == 0
     assert (path.read_bytes(), path.stat().st_mode & 0o777) == (expected, 0o750)
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("LONGEST_CALL = 32", "LONGEST_CALL = 8"),
-        ("-10, 10)", "-5, 5)"),
-        ("# The contract.", "# The contract. Mine."),
-    ],
-)
-def test_an_edit_to_a_generated_part_is_never_lost(old, new, capsys):
+def test_formatting_is_no_edit_and_a_comment_in_the_core_is_kept_beside_the_file():
     path = copy()
-    path.write_text(mine := path.read_text().replace(old, new, 1))
+    mine = reformatted(MASTER).replace("def train(", "# My note.\ndef train(")
+    path.write_text(mine)
+    assert sections.learning_identity(mine.encode()) == sections.learning_identity(MASTER.encode())
+    assert jitrl("bundle mine.py") == 0
+    assert path.read_text().endswith(sections.split_file(MASTER).core)
+    assert [backup.read_text() for backup in Path().glob("mine.py.*.orig")] == [mine]
+
+
+def test_an_import_that_the_core_needs_comes_back():
+    path = copy()
+    path.write_text(MASTER.replace("import shlex\n", ""))
+    assert jitrl("bundle mine.py") == 0
+    assert import_script(path.absolute()).shlex
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("steps_per_call = 20", "steps_per_call = 8"), ("-10, 10)", "-5, 5)")]
+)
+def test_an_edit_to_the_types_or_the_core_is_never_lost(old, new, capsys):
+    path = copy()
+    path.write_text(mine := MASTER.replace(old, new, 1))
     assert jitrl("bundle mine.py") == 2 and path.read_text() == mine
     assert "has been edited" in capsys.readouterr().err
     assert jitrl("bundle mine.py --force") == 0
-    assert path.read_text() == Path(ALGORITHMS["ppo"].__file__).read_text()
+    assert path.read_text() == MASTER
     assert [backup.read_text() for backup in Path().glob("mine.py.*.orig")] == [mine]
 
 
@@ -107,28 +85,33 @@ def test_what_is_no_algorithm_file_is_left_alone(capsys):
     assert "no algorithm file" in capsys.readouterr().err
 
 
-def test_a_new_runtime_splits_no_row_unless_it_changes_what_is_learned(older_runtime):
-    changes = [
-        ("LONGEST_CALL = 32", "LONGEST_CALL = 16"),
-        ("", ""),
-        ("NING_VERSION = ", "NING_VERSION = 9"),
+def test_a_new_core_splits_no_row_unless_it_changes_what_is_learned(monkeypatch):
+    texts = [
+        as_released(monkeypatch, "steps_per_call = 20", "steps_per_call = 10"),
+        MASTER,
+        as_released(monkeypatch, "NING_VERSION = ", "NING_VERSION = 9"),
+        MASTER.replace("steps_per_call = 20", "steps_per_call = 8"),
+        MASTER.replace("eps=1e-5", "eps=1e-6"),
     ]
-    for seed, change in enumerate(changes):
-        older_runtime(*change)
-        path = copy()
-        assert jitrl("bundle mine.py") == 0
-        train(import_script(path.absolute()), f"{COUNTER} --seed {seed}", f"grid/{seed}")
-    train(edited("ppo", ("LONGEST_CALL = 32", "LONGEST_CALL = 8")), f"{COUNTER} --seed 4", "grid/4")
-    train(edited("ppo", ("eps=1e-5", "eps=1e-6")), f"{COUNTER} --seed 5", "grid/5")
+    for seed, text in enumerate(texts):
+        Path("mine.py").write_text(text)
+        train(import_script(Path("mine.py").absolute()), f"{COUNTER} --seed {seed}", f"grid/{seed}")
     assert sorted(row["seeds"] for row in summary()) == ["1", "1", "1", "2"]
 
 
-def test_a_user_s_name_works_or_gets_a_sentence(capsys):
-    own_random = ("from jax import Array\n", "from jax import Array, random\n")
-    train(
-        edited("ppo", own_random, ("jax.random.split(learner.key", "random.split(learner.key")),
-        COUNTER,
+def test_a_copy_may_import_and_define_what_it_likes():
+    imports = "from jax import Array, random\nfrom flax import struct\n"
+    mine = edited(
+        "ppo",
+        ("from jax import Array\n", imports),
+        ("jax.random.split(learner.key", "random.split(learner.key"),
+        ("class Agent(", "@struct.dataclass\nclass bounds: ...\n\n\nclass Agent("),
     )
-    mine = edited("ppo", ("class Agent(", "def bounds(): ...\n\n\nclass Agent("))
-    assert run(mine, COUNTER) == jitrl("bundle mine.py") == 2
-    assert capsys.readouterr().err.count("defines bounds above its banner") == 2
+    train(mine, COUNTER)
+    assert jitrl("bundle mine.py") == 0
+
+
+def test_bundling_never_replaces_a_function_of_the_user_s(capsys):
+    edited("ppo", ("class Agent(", "def restore(): ...\n\n\nclass Agent("))
+    assert jitrl("bundle mine.py") == 2
+    assert "restore" in capsys.readouterr().err

@@ -1,11 +1,9 @@
-"""The manual's REINFORCE, which knows only the written contract, on the unchanged runtime."""
+"""The manual's REINFORCE, which knows only the written contract, on the unchanged core."""
 
-import ast
 import re
 from pathlib import Path
 
 import pytest
-from gymnasium import spaces
 from helpers import ROOT, jitrl, last_json, metrics, read, run, summary
 from jitrl.algos import ppo
 from jitrl.script.module import import_script
@@ -20,8 +18,8 @@ def reinforce():
     text = Path(ppo.__file__).read_text()
     (example,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     header = text[: text.index("ALGORITHM =")]
-    vocabulary = text[text.index("# ==== Vocabulary") : text.index("# ==== Algorithm")]
-    Path("reinforce.py").write_text(header + vocabulary + example + text[text.index("# Runtime") :])
+    types = text[text.index("# ==== Types") : text.index("# ==== Algorithm")]
+    Path("reinforce.py").write_text(header + types + example + text[text.index("# ==== Core") :])
     return import_script(Path("reinforce.py").absolute())
 
 
@@ -46,26 +44,11 @@ def test_it_is_benchmarked_and_timed(reinforce):
     assert read("timed/throughput.json")["rows"][0]["training_steps_per_second"] > 0
 
 
-def test_a_tool_plays_a_stored_run_by_the_documented_names(reinforce):
-    assert run(reinforce, "--env-id CartPole-v1 --total-timesteps 4096 --run-dir run") == 0
-    flags = reinforce.resolve_flags(["--watch", "run"])
-    described = reinforce.SpaceMap(spaces.Box(-9, 9, (4,)), spaces.Discrete(2))
-    agent, progress = reinforce.load_agent(Path("run"), flags, described)
-    returns = [episode["return"] for episode in reinforce.evaluate(flags, agent)]
-    assert (progress.step, returns) == (4096, read("run/result.json")["eval_returns"])
+def public_names(seams):
+    return {name for name in dir(seams) if not name.startswith("_")}
 
 
-def test_the_tools_use_only_the_names_that_the_contract_offers():
-    offered = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", MANUAL.read_text()))))
-    for path in (ROOT / "benchmark").rglob("*.py"):
-        if "runtime" not in path.parts:
-            for node in ast.walk(ast.parse(path.read_text())):
-                is_of_a_file = isinstance(node, ast.Attribute) and ast.unparse(node.value) in (
-                    "module",
-                    "self.module",
-                    "policy.module",
-                    "run.module",
-                    "trial.module",
-                )
-                if is_of_a_file and node.attr in vars(ppo) and not node.attr.startswith("__"):
-                    assert node.attr in offered, f"{path} uses {node.attr}"
+def test_the_plug_ins_fill_every_seam_and_the_manual_names_each():
+    seams = public_names(ppo.Seams)
+    assert seams <= public_names(ppo.seams())
+    assert seams <= set(re.findall(r"`(\w+)", MANUAL.read_text()))

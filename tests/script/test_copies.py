@@ -13,13 +13,15 @@ from helpers import (
     checkpoints,
     contents,
     edited,
+    jitrl,
     last_json,
     metrics,
     read,
     run,
     train,
 )
-from jitrl.driver.spelling import from_arguments
+from jitrl import UsageError, load_policy
+from jitrl.driver.flag_values import from_arguments
 from jitrl.driver.suite import make_plan
 from jitrl.script.module import import_script
 
@@ -101,8 +103,8 @@ def test_the_script_that_is_kept_is_the_one_that_was_launched():
 
 
 def test_a_metric_that_is_not_a_number_yet_is_left_out_of_its_row():
-    late = 'metrics | {"late": jnp.where(spent < 0.4, jnp.nan, 7.0), "far": jnp.inf}'
-    mine = edited("ppo", ("key=key), state, steps, metrics", f"key=key), state, steps, {late}"))
+    late = 'metrics | {"late": jnp.where(progress < 0.4, jnp.nan, 7.0), "far": jnp.inf}'
+    mine = edited("ppo", ("state, rollout.steps, metrics", f"state, rollout.steps, {late}"))
     rows = metrics(train(mine, COUNTER))
     assert [row.get("late") for row in rows] == [None, None, 7, 7]
     assert all("loss/policy" in row and "far" not in row for row in rows)
@@ -111,9 +113,9 @@ def test_a_metric_that_is_not_a_number_yet_is_left_out_of_its_row():
 @pytest.mark.parametrize(
     ("name", "value"), [("each", "jnp.ones(3)"), ("each", "{'a': 1}"), ("step", 1)]
 )
-def test_a_metric_that_cannot_be_logged_gets_a_sentence(name, value, capsys):
+def test_a_metric_that_cannot_be_logged_is_refused(name, value, capsys):
     extra = f'metrics | {{"{name}": {value}}}'
-    mine = edited("ppo", ("key=key), state, steps, metrics", f"key=key), state, steps, {extra}"))
+    mine = edited("ppo", ("state, rollout.steps, metrics", f"state, rollout.steps, {extra}"))
     assert run(mine, f"{SMALL['ppo']} {COUNTER}") == 2
     assert name in (message := capsys.readouterr().err) and "metric" in message
 
@@ -131,7 +133,7 @@ def test_a_run_that_lacks_a_setting_takes_its_legacy_value_and_a_new_run_the_def
     train("ppo", f"{COUNTER} --total-timesteps 0")
     mine = edited("ppo", setting("depth: int = 3"))
     mine.LEGACY["depth"] = 1
-    assert [mine.resolve_flags(each).depth for each in (["--resume", "run"], [])] == [1, 3]
+    assert [mine.seams().resolve_flags(each).depth for each in (["--resume", "run"], [])] == [1, 3]
 
 
 def test_the_script_says_which_of_its_flags_take_lists():
@@ -153,8 +155,8 @@ def test_the_manual_s_change_gives_each_state_its_own_deviation():
     old, new, field = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     mine = edited("ppo", (old, new), setting(field.strip()))
     folder = train(mine, f"{COUNTER} --log-std-reach 1")
-    flags = mine.resolve_flags(["--watch", "run"])
-    env = mine.make_evaluation_env(flags)
+    flags = mine.seams().resolve_flags(["--watch", "run"])
+    env = mine.seams().make_evaluation_env(flags)
     policy, _ = mine.predict(flags, env, mine.load_agent(folder, flags, env)[0], np.eye(2)[:, :1])
     assert policy.log_std[0] != policy.log_std[1]
     assert metrics(folder)[0]["loss/entropy"] == pytest.approx(1.419 - 0.5, abs=0.05)
@@ -167,3 +169,42 @@ def test_a_flag_s_type_comes_from_the_script_and_not_from_its_name():
     plan = make_plan(None, {"algorithms": ["mine.py"], "env_ids": ["A"]}, from_arguments(words))
     expected = {"anneal_fraction": "0.5", "shuffle": False, "mode": "off", "gap": 2000}
     assert plan.experiments[0].flags == expected
+
+
+@pytest.mark.parametrize("task", ["Pendulum-v1", "tiny_envs:JaxCounter --env-backend jax"])
+def test_an_edit_to_the_loop_is_what_a_grid_runs(task):
+    edited("ppo", ("np.float32(progress))", "np.float32(progress / 2))"))
+    flags = f"{SMALL['ppo']} --total-timesteps 64 --learning-rate 0.008"
+    assert jitrl(f"run --algorithms mine.py --env-ids {task} {flags} --out grid") == 0
+    (folder,) = Path("grid").glob("*/mine/seed_1")
+    rates = [row["train/learning_rate"] for row in metrics(folder)]
+    assert rates == pytest.approx([0.008, 0.007, 0.006, 0.005])
+
+
+def test_the_halves_are_compiled_apart_unless_iterate_does_more(monkeypatch):
+    def compiled_by(module):
+        names, jit = [], module.jit
+        spy = lambda function, **options: names.append(function) or jit(function, **options)  # noqa: E731
+        monkeypatch.setattr(module, "jit", spy)
+        folder = train(module, PENDULUM, module.__name__)
+        return {getattr(each, "func", each).__name__ for each in names}, metrics(folder)
+
+    for name in ALGORITHMS:
+        assert {"collect", "second_half"} <= compiled_by(ALGORITHMS[name])[0]
+    names, rows = compiled_by(
+        edited("ppo", ("learner, rollout, progress)", "learner, rollout, 0.5)"))
+    )
+    assert "whole" in names and rows[0]["train/learning_rate"] == pytest.approx(2.5e-4)
+
+
+def test_an_edit_to_envpool_is_run_and_no_plug_in_passes_over_it(capsys):
+    mine = edited(
+        "ppo", ("[part.reshape(len(part), -1) for", "[7 * part.reshape(len(part), -1) for")
+    )
+    with np.load(checkpoints(train(mine, PENDULUM))[-1]) as archive:
+        cosines, sines, _ = archive["probe/observations"].T
+    np.testing.assert_allclose(np.hypot(cosines, sines), 7, rtol=1e-5)
+    assert run(mine, f"{PENDULUM} --frame-stack 2") == 2
+    assert "an edit to EnvPool.encode" in capsys.readouterr().err
+    with pytest.raises(UsageError, match=r"an edit to EnvPool\.encode"):
+        load_policy("run", script="mine.py")

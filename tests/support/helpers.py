@@ -93,8 +93,8 @@ def last_json(capsys):
 def load(name, folder):
     """The flags, an environment and the agent of a stored run."""
     algorithm = ALGORITHMS[name]
-    flags = algorithm.RunFolder(folder).read_flags()
-    env = algorithm.Environment(flags, seed=0)
+    flags = algorithm.read_flags(Path(folder))
+    env = algorithm.make_env(flags, seed=0)
     return flags, env, algorithm.load_agent(Path(folder), flags, env)[0]
 
 
@@ -178,3 +178,9 @@ def starts(folder):
     """What scripted_run.py noted each time that it was started in this folder."""
     path = Path(folder, "starts.jsonl")
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def reformatted(text):
+    """Change quotes, brackets and spacing, as a formatter with other settings would."""
+    text = text.replace("require(not ", "require( not ").replace('"float32"', "'float32'")
+    return text.replace("\n\n\ndef ", "\n\n\n\ndef ").replace("return 0\n", "return (0)\n")

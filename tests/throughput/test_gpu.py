@@ -44,8 +44,9 @@ def test_trains_on_the_gpu(name, backend):
 @pytest.mark.parametrize("task", ["--env-backend jax", "--env-id CheetahRun-v1 --action-repeat 2"])
 def test_the_iteration_and_the_evaluation_compile_for_an_h100(name, task):
     found = json.loads(python(f"-m jitrl.gpu.compiling {name} {task}").splitlines()[-1])
-    *inner, outermost = found["iteration"]["loops"]
-    assert outermost[0] is None and all(turns for turns, _ in inner)  # The host is never asked.
+    # The host is asked only whether a call on a JAX task has another iteration.
+    unknown_lengths = [turns for turns, _ in found["iteration"]["loops"] if turns is None]
+    assert len(unknown_lengths) == ("jax" in task)
     assert found["num_envs"] >= 64
     if "jax" in task:
         assert 50 < found["evaluation"]["launches"] < 343 / 2  # for a step of the walker

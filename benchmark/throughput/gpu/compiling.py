@@ -6,12 +6,16 @@ It needs no card and no driver, only the packages that docs/gpu.md names. Nothin
 """
 
 import contextlib
+import functools
 import importlib.util
 import json
+import operator
 import os
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -110,28 +114,63 @@ def compile_for(places: Any, jitted: Any, *inputs: Any) -> dict[str, Any]:
     return count_launches(program) | {"exchanges": len(EXCHANGE.findall(program))}
 
 
+def compile_iteration(module: ModuleType, env: Any, cards: list[Any]) -> dict[str, Any]:
+    """Compile what a run on this backend calls for an iteration, as the plug-ins or the core do."""
+    import jax
+    from jitrl.plugins.backends import SOURCES
+    from jitrl.plugins.devices import Layout
+    from jitrl.plugins.iteration import Program, ShardedProgram, padded_plan, split_replay
+
+    flags = env.flags
+    learner = jax.eval_shape(partial(module.init_training, flags, env), 0)
+    state = env.reset()
+    one_card = jax.sharding.SingleDeviceSharding(cards[0])
+    if not SOURCES[flags.env_backend].is_pure:
+        return compile_halves(module, env, one_card, learner, state)
+    program = Program(module, env)
+    places: Any = one_card
+    if flags.devices == len(cards):
+        program = ShardedProgram(module, Layout(module, env, cards))
+        places = program.layout.shardings(program.axes(state))
+    inputs = (*split_replay(learner), state, padded_plan([]), 1)
+    return compile_for(places, program.jitted(state), *inputs)
+
+
+def compile_halves(module: ModuleType, env: Any, card: Any, learner: Any, state: Any) -> dict:
+    """Have the file's own `compile_iteration` compile for a card, and add up its programs."""
+    import jax
+
+    counts = []
+
+    def jit_for_card(function: Any, **options: Any) -> Any:
+        def lower(*inputs: Any) -> Any:
+            counts.append(compile_for(card, jax.jit(function, **options), *inputs))
+            return mock.Mock(out_info=jax.eval_shape(function, *inputs))
+
+        return mock.Mock(lower=lower)
+
+    with mock.patch.object(module, "jit", jit_for_card):
+        module.compile_iteration(env.flags, env, learner, state)
+    return {
+        key: functools.reduce(operator.add, (each[key] for each in counts)) for key in counts[0]
+    }
+
+
 def main(algorithm: str, *arguments: str) -> int:
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"  # so that --devices 2 passes its check
     with described_gpus() as cards, as_our_errors(module := load_file(algorithm)):
         import jax
 
-        flags = module.resolve_flags(arguments)
-        one_card = jax.sharding.SingleDeviceSharding(cards[0])
-        with contextlib.closing(module.Environment(flags, 0)) as env:
-            is_split = flags.devices == len(cards)
-            program = (
-                module.ShardedProgram(flags, env, cards) if is_split else module.Program(flags, env)
-            )
-            learner, replay = jax.eval_shape(program.new_learner, 0)
-            carry = program.first_carry(learner, 0)
-            shares = np.zeros(module.LONGEST_CALL, "float32")
-            places = program.places(program.axes_of_call(carry)) if is_split else one_card
-            iteration = compile_for(places, program.jitted(carry), carry, replay, shares, 1)
-        with contextlib.closing(module.make_evaluation_env(flags)) as env:
+        flags = module.seams().resolve_flags(arguments)
+        with contextlib.closing(module.make_env(flags, 0)) as env:
+            iteration = compile_iteration(module, env, cards)
+        with contextlib.closing(module.seams().make_evaluation_env(flags)) as env:
+            agent = jax.eval_shape(partial(module.init_agent, flags, env), jax.random.PRNGKey(0))
+            memory = module.fresh_memory(flags, env, env.flags.num_envs)
+            play = jax.jit(partial(module.play_steps, env))
+            one_card = jax.sharding.SingleDeviceSharding(cards[0])
             seeds = np.zeros(1, "int32")
-            play = module.compiled_play(env)
-            playing = module.start_playing(env)
-            evaluation = compile_for(one_card, play, learner.agent, playing, seeds)
+            evaluation = compile_for(one_card, play, agent, env.reset(), memory, seeds)
     counts = {"num_envs": flags.num_envs, "iteration": iteration, "evaluation": evaluation}
     print(json.dumps(counts))
     return 0

@@ -1,0 +1,79 @@
+"""Find the backend that serves an id, and open it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import random
+from collections.abc import Iterator
+from types import ModuleType
+
+import numpy as np
+
+from ..errors import UsageError, nearest_names
+from ..secrets import shareable
+from .env_errors import EnvironmentMisused, wrap_env_errors
+from .envpool_envs import EnvpoolSource
+from .flags import Flags
+from .gymnasium_envs import GymnasiumSource
+from .gymnasium_instance import seed_global_streams
+from .jax_envs import JaxSource, offered_jax_tasks
+from .source import Source
+
+SOURCES: dict[str, type[Source]] = {
+    EnvpoolSource.name: EnvpoolSource,
+    GymnasiumSource.name: GymnasiumSource,
+    JaxSource.name: JaxSource,
+}
+
+
+def candidate_sources(env_id: str, backend: str, has_wrappers: bool) -> list[type[Source]]:
+    """List the backends in the order in which they are asked."""
+    if backend != "auto":
+        return [SOURCES[backend]]
+    if offered_jax_tasks(env_id):
+        return [JaxSource]
+    if has_wrappers or ":" in env_id:
+        return [GymnasiumSource]
+    return [EnvpoolSource, GymnasiumSource]
+
+
+def find_source(env_id: str, backend: str, has_wrappers: bool = False) -> type[Source]:
+    known: list[str] = []
+    for source in candidate_sources(env_id, backend, has_wrappers):
+        ids = source.ids_like(env_id)
+        if env_id in ids:
+            return source
+        known += ids
+    name = env_id.rpartition(":")[2]
+    nearest = nearest_names(name, (each.rpartition(":")[2] for each in known))
+    where = "" if backend == "auto" else f" for {backend}"
+    raise UsageError(f"Unknown environment {name!r}{where}. Nearest: {nearest}.")
+
+
+@contextlib.contextmanager
+def seeded_global_streams(seed: int) -> Iterator[None]:
+    """Seed `random` and `np.random`, and afterwards let them go on as if nothing had drawn."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    seed_global_streams(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def open_source(algorithm: ModuleType, flags: Flags, seed: int) -> Source:
+    shown = json.dumps(shareable(flags.env_kwargs))
+    refusal = f"Cannot make {flags.env_id} on {flags.env_backend} with {shown}"
+    with contextlib.ExitStack() as resources:
+        resources.enter_context(seeded_global_streams(seed))
+        with wrap_env_errors(flags.env_id, "as it started", refusal):
+            try:
+                source = SOURCES[flags.env_backend](algorithm, flags, seed)
+            except algorithm.UsageError as error:
+                raise EnvironmentMisused(str(error)) from error
+        if source.steps_in_python:  # It goes on drawing from the global streams until it closes.
+            source.resources = resources.pop_all()
+    return source

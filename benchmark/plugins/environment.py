@@ -1,0 +1,250 @@
+"""Any backend as a file's `Simulator`, with masks, cameras, frames, goals and info values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..errors import warn
+from ..files import Record
+from .actions import is_legal
+from .env_errors import closing_on_error, wrap_env_errors
+from .goals import check_goals, has_goal_keys, inspect_goals
+from .source import Source
+from .spaces import SpaceMap
+from .steps import BROKEN_NOTE, RawStep, Step, check_steps, info_keys, inspect_steps, make_step
+from .stored_spaces import one_line
+
+
+class SimulatorState(NamedTuple):
+    source: Any
+    remainders: dict[str, Array]  # what float32 has rounded off each of the episodes' totals
+
+
+def average_reports(reports: dict[str, np.ndarray], counted_keys: set[str]) -> Record:
+    """Average each value over the episodes that have it. NaN stands for no value.
+
+    An episode that lacks a sum, a success, or a flag that is only ever true counts as 0 there.
+    `counted_keys` remembers which keys have shown themselves to be such.
+    """
+    means = {}
+    for key, values in reports.items():
+        known = values[np.isfinite(values)].astype(float)
+        if known.size and (key.endswith(("_sum", "is_success")) or (known == 1).all()):
+            counted_keys.add(key)
+        if count := len(values) if key in counted_keys else known.size:
+            means["success_rate" if key == "is_success" else key] = known.sum() / count
+    return means
+
+
+def warn_of_missing_values(reports: dict[str, np.ndarray], keys: set[str]) -> None:
+    for key in sorted(keys - {"is_success"}):
+        if np.isnan(reports[key]).any():
+            warn(f"Some episodes have no info for {key}, and its mean leaves them out.")
+
+
+class Environment(SpaceMap):
+    """`num_envs` instances of a task, stepped together inside compiled code."""
+
+    def __init__(self, algorithm: ModuleType, source: Source) -> None:
+        mapping = source.mapping
+        flags = mapping.flags
+        self.algorithm = algorithm
+        self.source = source
+        self.env_id = flags.env_id
+        self.num_envs = flags.num_envs
+        self.seed = source.seed
+        self.keys = info_keys(flags)
+        self.totals = ["return", "length", *(f"{key}_sum" for key in flags.log_info_sum)]
+        self.episode_keys = ("return", "length", *self.keys)
+        self.counted_keys: set[str] = set()  # for `average_reports`
+        self.steps_per_call = 1 if source.steps_in_python else 20  # in an evaluation
+        self.compiled_evaluation: Callable | None = None
+
+        with closing_on_error(self), self.wrap_errors("during a reset"):
+            if mapping.may_have_mask and not mapping.mask_source:
+                mapping.mask_source = source.find_mask_source(self.seed)
+            # A repeat's reward is a sum, which no two goals explain.
+            may_judge = has_goal_keys(mapping.observation_space) and flags.action_repeat == 1
+            self.goal_judge = source.find_judge() if may_judge else None
+        self.has_goals = self.goal_judge is not None
+        super().__init__(
+            mapping.observation_space,
+            mapping.action_space,
+            flags,
+            mapping.mask_source,
+            mapping.senses,
+        )
+
+    def describe(self) -> str:
+        shape = " x ".join(map(str, self.observation_shape))
+        seen = f"an image of {shape} through the CNN" if self.has_images else f"a vector of {shape}"
+        if isinstance(self.actor_inputs, np.ndarray):
+            seen += f" ({len(self.actor_inputs)} for the actor)"
+        for index, image in enumerate(self.image_shapes if self.has_cameras else []):
+            seen += f", an image of {' x '.join(map(str, image))}"
+            seen += "" if index in self.actor_images else " (not for the actor)"
+        if self.frames > 1:
+            seen += f" over {self.frames} frames"
+        mask = f" masked by {self.mask_source}" if self.mask_source else ""
+        limit = self.source.episode_limit
+        ending = f"an episode limit of {limit}" if limit else "no episode limit"
+        return f"{seen}, actions in {one_line(self.action_space)}{mask}, {ending}"
+
+    def wrap_errors(
+        self, when: str, refusal: str | None = None
+    ) -> contextlib.AbstractContextManager:
+        return wrap_env_errors(self.env_id, when, refusal)
+
+    def close(self) -> None:
+        self.source.close()
+        if self.source.resources:
+            self.source.resources.close()
+
+    def inspect(self, steps: Any, before: Any = None) -> dict[str, Any]:
+        """Reduce a rollout, on the device, to what `check` needs. Only training gives `before`."""
+        findings = inspect_steps(steps)
+        if before is not None and BROKEN_NOTE in steps.report:
+            findings[BROKEN_NOTE] = steps.report[BROKEN_NOTE].sum()
+        if before is not None and self.has_goals and getattr(self.flags, "relabels_goals", False):
+            findings["goals"] = inspect_goals(self, before, steps)
+        return findings
+
+    def check(self, findings: dict[str, Any], when: str) -> None:
+        """Stop at a fault in the steps of a call that has returned."""
+        with self.wrap_errors(when):
+            self.source.raise_fault()
+            check_steps(findings, self.observation_space)
+            if "goals" in findings:
+                check_goals(findings["goals"])
+
+    def average_episodes(self, reports: dict[str, np.ndarray]) -> Record:
+        means = average_reports({key: reports[key] for key in self.episode_keys}, self.counted_keys)
+        if "is_cut" in reports:  # These are an evaluation's.
+            warn_of_missing_values(reports, self.keys.keys() - self.counted_keys)
+            if endings := int(np.sum(reports.get(BROKEN_NOTE, 0))):
+                means["non_finite_endings"] = endings
+        return means
+
+    def compile_evaluation(self, play: Callable) -> Callable:
+        """Compile once, however often a JAX environment is evaluated on."""
+        if not self.compiled_evaluation:
+            self.compiled_evaluation = partial(self.source.call, self.algorithm.jit(play))
+        return self.compiled_evaluation
+
+    def judge(self, achieved: Array, goal: Array) -> tuple[Array, Array]:
+        """Compute the reward, and whether the goal is reached. (..., goal size) -> (...)."""
+        assert self.goal_judge is not None
+        shape = (-1, *self.observation_space["achieved_goal"].shape)
+        with self.wrap_errors("as its reward was compiled"):
+            reward, reached = self.goal_judge(achieved.reshape(shape), goal.reshape(shape))
+        return reward.reshape(goal.shape[:-1]), reached.reshape(goal.shape[:-1])
+
+    def first_step(self) -> RawStep:
+        """Reset, and return the result as the environment itself gives it."""
+        with self.wrap_errors("during a reset"):
+            return self.source.reset(self.seed)[1]
+
+    def reset(self, seed: int | None = None) -> Any:
+        with self.wrap_errors("during a reset"):
+            source, raw = self.source.reset(self.seed if seed is None else seed)
+            step = make_step(self, jax.device_get(raw), self.keys)
+            check_steps(inspect_steps(step), self.observation_space)
+        zeros: Any = np.zeros(self.num_envs, "float32")
+        valid = zeros.astype(bool)
+        first = self.algorithm.TimeStep(*step)._replace(
+            observation=self.add_frame(self.zeros(valid.shape), step.observation, valid),
+            valid=valid,
+            report=step.report | {"length": zeros},
+        )
+        return self.algorithm.EnvState(
+            SimulatorState(source, dict.fromkeys(self.totals, zeros)), first
+        )
+
+    def add_repeat(self, before: Record, now: Record) -> Record:
+        """Merge one more repeat into an action's report. NaN stands for no value."""
+        merged = {}
+        for name, value in now.items():
+            if name in self.totals:
+                value = value + jnp.nan_to_num(before[name])
+            merged[name] = jnp.where(jnp.isnan(value), before[name], value)
+        return merged
+
+    def repeat_action(self, source: Any, last: Any, action: Array) -> tuple[Any, Step]:
+        """Take --action-repeat steps as one, until the episode ends or the action is illegal."""
+
+        def repeat(index: int, so_far: tuple[Any, Step]) -> tuple[Any, Step]:
+            source, before = so_far
+            continues = ~last.done & ~before.done
+            if self.mask_source:
+                continues &= is_legal(action, before.action_mask)
+            active = (index == 0) | continues
+            source, now = self.source.step(source, action, active)
+            now = now._replace(
+                reward=before.reward + now.reward,
+                report=self.add_repeat(before.report, now.report),
+            )
+            return source, self.algorithm.select(active, now, before)
+
+        unknown = jnp.full_like(last.reward, jnp.nan)
+        nothing_yet = Step(*last)._replace(
+            observation=self.newest_frame(last.observation),
+            reward=jnp.zeros_like(last.reward),
+            report={name: unknown for name in last.report if name != "length"},
+        )
+        source, step = jax.lax.fori_loop(0, self.flags.action_repeat, repeat, (source, nothing_yet))
+        return self.source.finish_repeats(source, step)
+
+    def extend_reports(self, state: Any, raw: Step, valid: Array) -> tuple[Record, Record]:
+        """Add a step to each episode's report. Return the reports and their Kahan remainders."""
+        last = state.last
+        news = {name: jnp.where(valid, raw.report[name], jnp.nan) for name in self.keys}
+        news["return"] = jnp.where(valid, raw.report["return"], 0)
+        news["length"] = valid.astype(float)
+        report = dict(raw.report)
+        remainders = {}
+        for name, value in news.items():
+            before = jnp.where(last.game_over, jnp.nan, last.report[name])
+            is_missing = jnp.isnan(value)
+            if name in self.totals:
+                remainder = jnp.where(last.game_over, 0, state.simulator.remainders[name])
+                value, remainders[name] = self.algorithm.kahan_add(
+                    jnp.nan_to_num(before), remainder, jnp.where(is_missing, 0, value)
+                )
+            report[name] = jnp.where(is_missing, before, value)
+        if BROKEN_NOTE in report:
+            report[BROKEN_NOTE] = report[BROKEN_NOTE] * valid
+        return report, remainders
+
+    def step(self, state: Any, action: Array) -> Any:
+        # A NaN can all but hang a simulator. It still stops the run, by way of the learner.
+        action = jnp.nan_to_num(action)
+        source = state.simulator.source
+        with self.wrap_errors("as it was compiled"):
+            if self.flags.action_repeat == 1 or self.source.steps_in_python:
+                source, raw = self.source.step(source, action, None)
+            else:
+                source, raw = self.repeat_action(source, state.last, action)
+
+        # Some simulators repeat the last reward and info on the step that resets.
+        valid = ~state.last.done & raw.valid
+        report, remainders = self.extend_reports(state, raw, valid)
+        step = self.algorithm.TimeStep(
+            observation=self.add_frame(state.last.observation, raw.observation, valid),
+            reward=jnp.where(valid, raw.reward, 0),
+            terminated=raw.terminated & valid,
+            truncated=raw.truncated & valid,
+            valid=valid,
+            game_over=raw.game_over & valid,
+            report=report,
+            action_mask=raw.action_mask,
+        )
+        return self.algorithm.EnvState(SimulatorState(source, remainders), step)

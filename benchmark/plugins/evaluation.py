@@ -1,0 +1,92 @@
+"""The environment that a run is scored on: another task, with pictures, or kept once compiled."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..errors import require
+from ..run_folder import INCIDENTAL
+from .backends import SOURCES
+from .env_errors import closing_on_error
+from .flags import Flags, evaluation_flags, wants_pictures
+from .spaces import space_map_of
+from .stored_spaces import have_same_actions, have_same_observations, require_same_masks
+from .video import Filmed
+
+
+class EvaluationEnvs:
+    """Opens evaluation environments. The last JAX one is kept, with its compiled steps."""
+
+    def __init__(self, algorithm: ModuleType) -> None:
+        self.algorithm = algorithm
+        self.kept: dict[str, Any] = {}
+        self.compiling: Future | None = None
+
+    def open_new(self, flags: Flags) -> Any:
+        scored = evaluation_flags(flags)
+        if wants_pictures(flags):
+            options = scored.env_kwargs | {"render_mode": "rgb_array"}
+            scored = dataclasses.replace(scored, env_kwargs=options)
+        return self.algorithm.make_env(scored, self.algorithm.derive_seed(flags.seed, 0))
+
+    def can_keep(self, flags: Flags) -> bool:
+        """Tell whether it is pure. Any other must be made anew to play the same episodes again."""
+        return SOURCES[evaluation_flags(flags).env_backend].is_pure and not wants_pictures(flags)
+
+    def open(self, flags: Flags, video: Path | None = None, on_written: Any = None) -> Any:
+        if wants_pictures(flags):
+            env = self.open_new(flags)
+            with closing_on_error(env):
+                return Filmed(env, video, on_written)
+        if not self.can_keep(flags):
+            return self.open_new(flags)
+        if self.compiling:
+            self.compiling.result()
+        settings = {name: value for name, value in vars(flags).items() if name not in INCIDENTAL}
+        key = repr([settings, flags.observation_origin])
+        self.kept = {key: self.kept.get(key) or self.open_new(flags)}
+        return self.kept[key]
+
+    def prepare(self, flags: Flags, agent: Any) -> None:
+        """Compile a JAX evaluation on a thread of its own, while the training runs."""
+        if not (flags.eval_episodes and self.can_keep(flags)):
+            return
+        env = self.open(flags)
+        agent = jax.device_put(jax.device_get(agent))
+
+        def play_once() -> None:
+            play = env.compile_evaluation(partial(self.algorithm.play_steps, env))
+            memory = self.algorithm.fresh_memory(env.flags, env, env.num_envs)
+            play(agent, env.reset(), memory, np.zeros(env.steps_per_call, int))
+
+        helper = ThreadPoolExecutor(1)
+        self.compiling = helper.submit(play_once)
+        helper.shutdown(wait=False)
+
+    def try_out(self, flags: Flags, env: Any) -> None:
+        """Find now what would go wrong only when a run on `env` is evaluated."""
+        whole_episodes = dataclasses.replace(flags, train_max_episode_steps=None)
+        scored = dataclasses.replace(evaluation_flags(flags), num_envs=flags.num_envs)
+        is_in_python = SOURCES[flags.env_backend].steps_in_python  # It may refuse a second client.
+        may_fail = scored != whole_episodes or is_in_python or wants_pictures(flags)
+        if not (flags.eval_episodes and may_fail):
+            return
+        with contextlib.closing(self.open(flags)) as scored_env:
+            first = space_map_of(env)
+            second = space_map_of(scored_env)
+            require(
+                have_same_observations(first, second) and have_same_actions(first, second),
+                f"Evaluation has {scored_env.describe()}, but training {env.describe()}.",
+            )
+            require_same_masks(first, second, "The training")
+            if wants_pictures(flags):
+                scored_env.draw(scored_env.reset())

@@ -1,0 +1,68 @@
+"""The flags that the plug-ins add to every algorithm file."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal
+
+import tyro
+
+from ..flag_types import Count, Json, Positive
+
+Flags = Any  # a file's own flags together with these: the class is made as the file is loaded
+
+
+@dataclasses.dataclass(frozen=True)
+class PluginFlags:
+    """What jitrl adds: other backends, several devices, other conditions and pictures."""
+
+    env_wrappers: tuple[str, ...] = ()  # Gymnasium's module:Class(name=value), innermost first
+    async_envs: bool = False  # give each Gymnasium environment a process of its own
+    actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
+    frame_stack: Count = 1  # the networks see so many of the episode's last observations
+    action_masks: bool = True  # choose only legal actions, where the environment says which are
+    devices: Count | None = None  # split a JAX task over so many GPUs or cores
+    resume_if_present: bool = False  # with --run-dir: start, continue, or find the run finished
+    eval_env_id: str | None = None  # evaluate and draw on this id, such as a Gymnasium twin
+    eval_env_kwargs: Json = dataclasses.field(default_factory=dict)  # laid over --env-kwargs
+    eval_env_backend: Literal["envpool", "gymnasium", "jax"] | None = None  # if not the training's
+    log_info: tuple[str, ...] = ()  # also log these info values at episode ends; a/b is nested
+    log_info_sum: tuple[str, ...] = ()  # also log each episode's sum of these info values
+    render: bool = False  # show the first evaluation environment in a window
+    capture_video: bool = False  # write the first evaluation environment's episodes as MP4
+    render_fps: Positive | None = None  # steps per second in windows and videos, if not its own
+
+    # The rest are stored with a run, and are never given.
+    # In runs of the first release, stacked images are flattened and Box(5, inf) starts at 0.
+    legacy_spaces: tyro.conf.Suppress[bool] = False
+    # Whether MiniGrid's cells are categories. Runs of the first two releases took them for amounts.
+    cells_as_categories: tyro.conf.Suppress[bool] = True
+    # What is subtracted from each part of an observation in 64 bits, where float32 would blur it.
+    observation_origin: tyro.conf.Suppress[dict] = dataclasses.field(default_factory=dict)
+    # The hash of each module of the user's that makes the task.
+    env_sources: tyro.conf.Suppress[dict] = dataclasses.field(default_factory=dict)
+
+
+HIDES_A_METRIC = "would hide a metric. Rename it in the environment."
+VIEWING_SETTINGS = {"devices", "render", "capture_video"}  # which --watch does not inherit
+
+
+def changed_plugin_flags(flags: Flags) -> set[str]:
+    return {name for name, value in vars(PluginFlags()).items() if getattr(flags, name) != value}
+
+
+def wants_pictures(flags: Flags) -> bool:
+    return flags.render or flags.capture_video
+
+
+def evaluation_flags(flags: Flags) -> Flags:
+    """Make the flags of the environment that a run is scored on."""
+    inherited = {} if flags.eval_env_id else flags.env_kwargs
+    return dataclasses.replace(
+        flags,
+        env_id=flags.eval_env_id or flags.env_id,
+        env_backend=flags.eval_env_backend or flags.env_backend,
+        env_kwargs=inherited | flags.eval_env_kwargs,
+        num_envs=min(flags.eval_num_envs, flags.eval_episodes),
+        train_max_episode_steps=None,
+    )

@@ -1,0 +1,345 @@
+"""Gymnasium: a vector of environments in Python, called back from compiled code."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import multiprocessing.resource_tracker
+import os
+import queue
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from jax import Array
+from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
+
+from ..errors import require, warn_on_error
+from ..files import Record
+from .actions import IGNORE_MASKS, MASK_KEY, MASK_METHOD, mask_key_in, random_actions
+from .env_errors import LOST_WORKER_ERRORS, OLD_GYM_CLAUSE, FaultFound
+from .flags import Flags
+from .goals import GOAL_KEYS, BatchedMethod, Judge, judge_on_host, make_judge
+from .gymnasium_instance import (
+    FAULT_KEY,
+    REWARD_SPACE,
+    TidyInstance,
+    require_no_statistics,
+    tidy_array,
+    tidy_observation,
+)
+from .identity import import_name, is_from_python, read_wrapper
+from .processes import end_processes, hiding_signals
+from .source import Source, environment_options
+from .space_parts import parts
+from .spaces import SpaceMap
+from .steps import RawStep, Step, check_steps, first_raw_step, info_keys, inspect_steps, make_step
+
+
+def is_environment_maker(env_id: str) -> bool:
+    """Tell whether module:Name is a class, or was given from Python, and so is in no registry."""
+    if is_from_python(env_id):
+        return callable(import_name(env_id))
+    module, _, name = env_id.rpartition(":")
+    found: Any = getattr(import_name(module), name, None) if module else None
+    is_class = inspect.isclass(found) and issubclass(found, gymnasium.Env)
+    return is_class and name not in gymnasium.registry
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    if is_environment_maker(env_id):
+        return EnvSpec("Unregistered", entry_point=import_name(env_id))
+    return gymnasium.spec(env_id.rpartition(":")[2])
+
+
+def wrap(wrapper: Callable, arguments: list[Any], options: Record, env: Any) -> Any:
+    return wrapper(env, *arguments, **options)
+
+
+def instance_makers(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> list[Callable]:
+    wrappers: list[Callable] = [
+        partial(wrap, import_name(call.path), call.arguments, call.options)
+        for call in map(read_wrapper, flags.env_wrappers)
+    ]
+    values = SimpleNamespace(**vars(flags))  # A worker can then do without the algorithm file.
+    return [
+        partial(TidyInstance, spec, wrappers, values, options, seed + index, os.getpid())
+        for index in range(flags.num_envs)
+    ]
+
+
+def make_instances(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> Any:
+    makers = instance_makers(spec, flags, seed, options)
+    if not flags.async_envs:
+        return gymnasium.vector.SyncVectorEnv(makers, copy=False)
+    with hiding_signals():  # They are spawned, since a fork would copy the locks of JAX's threads.
+        return gymnasium.vector.AsyncVectorEnv(makers, context="spawn", daemon=False)
+
+
+def make_native_vector(spec: EnvSpec, flags: Flags, options: Record) -> Any:
+    if "ale_py" in str(spec.vector_entry_point):  # Its vector would clip the game's score.
+        options = {"reward_clipping": False} | options
+    with hiding_signals():
+        return gymnasium.make_vec(spec, flags.num_envs, **options)
+
+
+FAR_FROM_ZERO = 1e4  # From here on, float32 blurs the small changes in a value.
+SAME_STEP_KEYS = {"final_obs", "final_observation", "terminal_observation"}
+NEXT_STEP_CLAUSE = (
+    "its vector must reset in the step after an episode ends (AutoresetMode.NEXT_STEP)"
+)
+LATE_MASK_CLAUSE = f"its step gives an action mask, but its reset none. Add one, {IGNORE_MASKS}"
+
+
+def raise_fault_in(info: Any) -> None:
+    require(isinstance(info, dict), "its vector must give one info, a dict of arrays")
+    if FAULT_KEY in info:
+        raise FaultFound(*next(filter(None, info[FAULT_KEY])))
+
+
+class GymnasiumSource(Source):
+    name = "gymnasium"
+    steps_in_python = True
+    takes_wrappers = True
+
+    def __init__(self, algorithm: ModuleType, flags: Flags, seed: int) -> None:
+        self.stop = algorithm.STOP
+        self.seed = seed
+        options = environment_options(flags)
+        spec = find_spec(flags.env_id)
+        needs_instances = flags.action_repeat > 1 or flags.async_envs or bool(flags.env_wrappers)
+        self.is_native = spec.vector_entry_point is not None and not needs_instances
+        multiprocessing.resource_tracker.ensure_running()  # It would unblock signals as it starts.
+        if self.is_native:
+            self.envs = make_native_vector(spec, flags, options)
+            self.episode_limit = options.get("max_episode_steps", spec.max_episode_steps)
+            self.keys = info_keys(flags)
+            if not flags.resume:
+                require_no_statistics(self.envs)
+        else:
+            self.envs = make_instances(spec, flags, seed, options)
+            self.episode_limit = self.envs.call("episode_limit")[0]
+            self.keys = {name: name for name in info_keys(flags)}  # Each instance has read its own.
+
+        declared_mode = self.envs.metadata.get("autoreset_mode")
+        mode = gymnasium.vector.AutoresetMode(declared_mode or "NextStep")
+        require(mode.name == "NEXT_STEP", NEXT_STEP_CLAUSE)
+        self.is_mode_unknown = declared_mode is None
+        self.mapping = SpaceMap(
+            self.envs.single_observation_space,
+            self.envs.single_action_space,
+            flags,
+            senses=algorithm.Senses,
+        )
+        self.num_envs = flags.num_envs
+        self.frame_rate = self.envs.metadata.get("render_fps") or 30
+
+        is_stock = str(spec.entry_point).startswith("gymnasium.") and "render_mode" not in options
+        self.takes_any_thread = flags.async_envs or (is_stock and not flags.env_wrappers)
+        self.is_serving = False
+        self.actions: queue.SimpleQueue[np.ndarray | None] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self.error: BaseException | None = None
+        self.unused_reset: dict[int, Any] = {}  # by its seed: one that was made to look for a mask
+        self.make_instance = instance_makers(spec, flags, seed, options)[0]
+        self.judged_instance: Any = None  # in this process, where the vector's own are not
+
+    @staticmethod
+    def ids_like(env_id: str) -> Collection[str]:
+        module = env_id.rpartition(":")[0]
+        if not module:
+            return gymnasium.registry
+        if is_environment_maker(env_id):
+            return [env_id]
+        return [f"{module}:{name}" for name in gymnasium.registry]
+
+    @staticmethod
+    def most_envs(flags: Flags) -> int:
+        return 2**10 if flags.async_envs else 2**14
+
+    @staticmethod
+    def family_of(env_id: str) -> list[str]:
+        """The presets of envpool's other families were tuned for its speed."""
+        is_toy = str(find_spec(env_id).entry_point).startswith("gymnasium.envs.toy_text")
+        return ["toy_text"] if is_toy else []
+
+    @staticmethod
+    def modules_behind(env_id: str) -> list[str]:
+        if is_from_python(env_id):
+            return []
+        spec = find_spec(env_id)
+        makers = filter(None, [spec.entry_point, spec.vector_entry_point])
+        return [
+            maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
+            for maker in makers
+        ]
+
+    def tidy_native(self, raw: RawStep) -> RawStep:
+        """Tidy a native vector's step, as each TidyInstance does for itself."""
+        batch = (self.num_envs,)
+        info = raw.info
+        if self.mapping.mask_source == f"{MASK_METHOD}()":
+            info = info | {MASK_KEY: np.asarray(getattr(self.envs.unwrapped, MASK_METHOD)())}
+        return RawStep(
+            observation=tidy_observation(self.mapping, raw.observation, batch),
+            reward=tidy_array("reward", REWARD_SPACE, raw.reward, batch),
+            terminated=np.asarray(raw.terminated),
+            truncated=np.asarray(raw.truncated),
+            info=info,
+        )
+
+    def take(self, raw: RawStep) -> Step:
+        is_overlooked = self.mapping.may_have_mask and not self.mapping.mask_source
+        require(not (is_overlooked and mask_key_in(raw.info)), LATE_MASK_CLAUSE)
+        step = make_step(self.mapping, raw, self.keys)
+        check_steps(inspect_steps(step), self.mapping.observation_space)
+        return step
+
+    def reset_vector(self, seed: int) -> RawStep:
+        result = self.envs.reset(seed=seed)
+        require(type(result) is tuple and isinstance(result[-1], dict), OLD_GYM_CLAUSE)
+        observation, info = result
+        raise_fault_in(info)
+        return first_raw_step(observation, self.num_envs, info)
+
+    def find_mask_source(self, seed: int) -> str | None:
+        if self.is_native and hasattr(self.envs.unwrapped, MASK_METHOD):
+            return f"{MASK_METHOD}()"
+        first = self.unused_reset[seed] = self.reset_vector(seed)
+        if not self.is_native:
+            return self.envs.call("mask_source")[0]
+        key = mask_key_in(first.info)
+        return f"info[{key!r}]" if key else None
+
+    def find_judge(self) -> Judge | None:
+        if self.is_native:
+            task = self.envs.unwrapped
+        elif self.mapping.flags.async_envs:
+            task = self.judged_instance = self.make_instance()
+        else:
+            task = self.envs.envs[0]
+
+        def for_batches(name: str) -> Any:
+            if self.is_native:
+                return BatchedMethod(getattr(task, name)) if hasattr(task, name) else None
+            return (
+                BatchedMethod(task.get_wrapper_attr(name)) if task.has_wrapper_attr(name) else None
+            )
+
+        def note_fault(error: Exception) -> None:
+            self.error = error
+
+        if not (reward_of := for_batches("compute_reward")):
+            return None
+        judge = make_judge(reward_of, for_batches("compute_terminated"))
+        return judge_on_host(judge, self.mapping.observation_space["achieved_goal"], note_fault)
+
+    def reset(self, seed: int) -> tuple[None, RawStep]:
+        first = self.unused_reset.pop(seed, None) or self.reset_vector(seed)
+        self.unused_reset.clear()
+        if self.is_native:
+            first = self.tidy_native(first)
+        self.last = self.take(first)
+        return None, first
+
+    def step_vector(self, action: np.ndarray) -> Step:
+        observation, reward, terminated, truncated, info = self.envs.step(
+            self.mapping.decode(action)
+        )
+        raise_fault_in(info)
+        raw = RawStep(observation, reward, terminated, truncated, info)
+        step = self.take(self.tidy_native(raw) if self.is_native else raw)
+        if self.is_mode_unknown:  # A step that only resets pays nothing, and ends nothing.
+            has_played = self.last.done & ((step.reward != 0) | step.done)
+            require(not (has_played.any() or SAME_STEP_KEYS & info.keys()), NEXT_STEP_CLAUSE)
+        return step
+
+    def try_out(self, seed: int) -> None:
+        """Take a first step, and find the values that are to be measured from an origin."""
+        _, first = self.reset(seed)
+        goals = [f"observation[{key!r}]" for key in GOAL_KEYS]  # They are compared with each other.
+        for name, space, value in parts(self.mapping.observation_space, first.observation):
+            values = value.reshape(self.num_envs, -1).astype(float)
+            is_far = abs(values).min(axis=0) > FAR_FROM_ZERO
+            if isinstance(space, spaces.Box) and is_far.any() and name not in goals:
+                self.mapping.flags.observation_origin[name] = (is_far * values[0]).tolist()
+        if not hasattr(self.envs, "state_dict"):  # What a vector remembers must be of training.
+            action = np.zeros((self.num_envs, self.mapping.action_size), "int8")
+            if self.mapping.mask_source:
+                action = random_actions(self.mapping, action, self.last.action_mask)
+            self.step_vector(action)
+
+    def step_on_host(self, action: np.ndarray) -> Step:
+        """Compiled code cannot be left midway. After a fault or a signal, no step is valid."""
+        is_stopping = self.is_serving and self.stop.requested
+        if self.error is None and not is_stopping:
+            try:
+                self.last = self.step_vector(action)
+                return self.last
+            except BaseException as error:
+                self.error = error
+        return self.last._replace(valid=~self.last.valid)  # The last real one was valid.
+
+    def ask_for_step(self, action: Array) -> Step:
+        """Get a step for one of XLA's threads."""
+        if self.takes_any_thread or not self.is_serving:  # That saves two changes of thread.
+            return self.step_on_host(np.asarray(action))
+        self.actions.put(np.asarray(action))
+        return self.answers.get()
+
+    def call(self, compiled: Callable, *inputs: Any) -> Any:
+        """Many simulators work only on the thread that made them, so a helper runs the program."""
+        with ThreadPoolExecutor(1) as helper:
+            self.is_serving = True
+            future = helper.submit(lambda: jax.block_until_ready(compiled(*inputs)))
+            future.add_done_callback(lambda _: self.actions.put(None))
+            while (action := self.actions.get()) is not None:
+                self.answers.put(self.step_on_host(action))
+            self.is_serving = False
+        return future.result()
+
+    def step(self, simulator: None, action: Array, active: Array | None) -> tuple[None, Step]:
+        def fill(_context: Any, buffers: Step, action: Array) -> None:
+            values = jax.tree.leaves(self.ask_for_step(action))
+            for buffer, value in zip(jax.tree.leaves(buffers), values, strict=True):
+                np.asarray(buffer)[...] = value
+
+        if jax.default_backend() == "cpu":  # It can lend its buffers. Copies outlast many steps.
+            return None, buffer_callback(fill, self.last, has_side_effect=True)(action)
+        return None, io_callback(self.ask_for_step, self.last, action)
+
+    def raise_fault(self) -> None:
+        if self.error:
+            raise self.error
+
+    def draw(self, simulator: None) -> Any:
+        return self.envs.render()[0]
+
+    def save_state(self) -> Any:
+        return self.envs.state_dict() if hasattr(self.envs, "state_dict") else None
+
+    def load_state(self, state: Any) -> None:
+        self.envs.load_state_dict(state)
+        self.unused_reset.clear()
+
+    def close(self) -> None:
+        """After losing a worker, Gymnasium's own close would raise, or wait for ever."""
+        if self.judged_instance:
+            self.judged_instance.close()
+        vector = self.envs.unwrapped
+        is_async = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
+        is_in_a_call = is_async and vector._state.name != "DEFAULT"
+        if not is_in_a_call:
+            with warn_on_error("Closing the environment"), contextlib.suppress(*LOST_WORKER_ERRORS):
+                self.envs.close()
+        if is_async:
+            end_processes(worker for worker in vector.processes if worker.is_alive())
+        vector.closed = True  # or its finaliser would try again

@@ -1,0 +1,90 @@
+"""The leaves of a space: which there are, what they hold, and which are images."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+from jax import Array
+
+from ..errors import require
+
+CATEGORY_SPACES = spaces.Discrete | spaces.MultiDiscrete
+SMALLEST_IMAGE_SIDE = 36  # from which the convolutions leave a pixel
+LARGEST_PART = 10**7  # numbers in one part of an observation, or in an action
+
+
+class SpacePart(NamedTuple):
+    name: str  # such as observation['arm'][0]
+    space: Any
+    value: Any
+
+
+def parts(space: Any, value: Any, name: str = "observation") -> list[SpacePart]:
+    """Pair the leaves of a space with those of a value. A Dict's come in the order of its keys."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [SpacePart(name, space, value)]
+    keys: Any = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
+    found = []
+    for key in keys:
+        found += parts(space[key], value[key], f"{name}[{key!r}]")
+    return found
+
+
+def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Find the least and the greatest value of each number in a leaf."""
+    if isinstance(space, spaces.Box):
+        return space.low.ravel(), space.high.ravel()
+    if isinstance(space, spaces.MultiBinary):
+        size = math.prod(space.shape)
+        return np.zeros(size, int), np.ones(size, int)
+    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    low = np.ravel(space.start).astype(int)
+    return low, low + np.ravel(sizes).astype(int) - 1
+
+
+def is_image(space: Any, most_axes: int) -> bool:
+    if space.dtype != np.uint8 or not 2 <= len(space.shape) <= most_axes:
+        return False
+    return sorted(space.shape)[-2] >= SMALLEST_IMAGE_SIDE
+
+
+def require_supported(name: str, space: Any) -> None:
+    is_known = isinstance(space, CATEGORY_SPACES | spaces.Box | spaces.MultiBinary)
+    require(
+        is_known and 0 < spaces.flatdim(space) <= LARGEST_PART,
+        f"its {name} is {space!r:.80}. Change that, or add --env-wrappers, to make it 1 to "
+        f"{LARGEST_PART:,} numbers",
+    )
+
+
+def as_image(space: Any, value: Any, batch: tuple[int, ...]) -> Any:
+    """Make the two longest axes an image's sides, and all others its channels."""
+    numpy = value.__array_namespace__()
+    first = len(batch)
+    sides = np.sort(np.argsort(space.shape, kind="stable")[-2:]) + first
+    image = numpy.moveaxis(value, tuple(sides), (first, first + 1))
+    return image.reshape(*image.shape[: first + 2], -1).astype(np.uint8)
+
+
+def as_one_hots(space: Any, indices: Any) -> Any:
+    """indices: (..., categories). Their one-hots come one after another."""
+    low, high = bounds(space)
+    sizes = high - low + 1
+    values = np.arange(sizes.sum()) + np.repeat(high + 1 - np.cumsum(sizes), sizes)
+    if len(sizes) > 1:
+        indices = indices[..., np.repeat(np.arange(len(sizes)), sizes)]
+    return indices == values
+
+
+def numpy_of(array: Any) -> Any:
+    """Choose between NumPy and jax.numpy for an array."""
+    return jnp if isinstance(array, Array) else np
+
+
+def narrow_type(dtype: np.dtype) -> str:
+    """Name the 32-bit type that stands for this one in JAX."""
+    return dtype.name.replace("64", "32")

@@ -1,1 +1,0 @@
-"""Where steps come from: envpool, Gymnasium and JAX, behind one protocol."""

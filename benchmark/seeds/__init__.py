@@ -1,1 +1,0 @@
-"""Many seeds of one file as one compiled program, into ordinary run folders."""
