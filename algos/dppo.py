@@ -133,7 +133,9 @@ class Settings:
             f"A rollout of {batch_size} steps (--num-envs times --num-steps) does not divide into "
             f"{self.num_minibatches} minibatches. Choose a --num-minibatches that divides it.",
         )
-        levels = [*(self.risk_range or ()), *([] if self.risk_level is None else [self.risk_level])]
+        levels = list(self.risk_range or ())
+        if self.risk_level is not None:
+            levels.append(self.risk_level)
         require(
             self.risk_measure != "neutral" or not levels,
             "A neutral measure has no level. Choose --risk-measure cvar, wang or percentile.",
@@ -240,12 +242,14 @@ class Simulator(Spaces, Protocol):
 
 
 def masked_mean(values: Array, mask: Array) -> Array:
-    return jnp.sum(jnp.where(mask, values, 0)) / jnp.maximum(jnp.sum(mask), 1)
+    total = jnp.sum(jnp.where(mask, values, 0))
+    return total / jnp.maximum(jnp.sum(mask), 1)
 
 
 def select(mask: Array, chosen: Any, otherwise: Any) -> Any:
     """Apply jnp.where along the leading axis of two pytrees."""
-    return jax.tree.map(partial(jax.vmap(jnp.where), mask), chosen, otherwise)
+    where = partial(jax.vmap(jnp.where), mask)
+    return jax.tree.map(where, chosen, otherwise)
 
 
 def kahan_add(total: Array, remainder: Array, amount: Array) -> tuple[Array, Array]:
@@ -303,7 +307,8 @@ class Moments(NamedTuple):
         count, mean, variance = batch_moments(values, valid)
         if "devices" in jax.sharding.get_abstract_mesh().manual_axes:  # The run is on several.
             flat, restore = ravel_pytree((count, mean, variance))
-            counts, means, variances = jax.vmap(restore)(jax.lax.all_gather(flat, "devices"))
+            gathered = jax.lax.all_gather(flat, "devices")
+            counts, means, variances = jax.vmap(restore)(gathered)
             count, mean, variance = batch_moments(means, counts, variances)
 
         weight = count / jnp.maximum(self.samples + count, 1)
@@ -352,11 +357,13 @@ class Gaussian(NamedTuple):
 
     def log_probability(self, action: Array) -> Array:
         distance = (action - self.mean) * jnp.exp(-self.log_std)
-        return jnp.sum(-0.5 * distance**2 - self.log_std - 0.5 * math.log(2 * math.pi), axis=-1)
+        log_densities = -0.5 * distance**2 - self.log_std - 0.5 * math.log(2 * math.pi)
+        return jnp.sum(log_densities, axis=-1)
 
     def entropy(self) -> Array:
         log_std = jnp.broadcast_to(self.log_std, self.mean.shape)
-        return jnp.sum(log_std + 0.5 * math.log(2 * math.pi * math.e), axis=-1)
+        entropies = log_std + 0.5 * math.log(2 * math.pi * math.e)
+        return jnp.sum(entropies, axis=-1)
 
 
 class Categorical(NamedTuple):
@@ -375,7 +382,8 @@ class Categorical(NamedTuple):
         return jnp.sum(chosen * self.log_probabilities, axis=(-2, -1))
 
     def entropy(self) -> Array:
-        return -jnp.sum(jnp.exp(self.log_probabilities) * self.log_probabilities, axis=(-2, -1))
+        probabilities = jnp.exp(self.log_probabilities)
+        return -jnp.sum(probabilities * self.log_probabilities, axis=(-2, -1))
 
 
 def scaled_uniform(gain: float) -> nn.initializers.Initializer:
@@ -392,7 +400,8 @@ class MLP(nn.Module):
     def __call__(self, features: Array) -> Array:
         activation = getattr(nn, self.settings.activation)
         for size in self.settings.hidden_sizes:
-            features = activation(nn.Dense(size, kernel_init=scaled_uniform(2**0.5))(features))
+            features = nn.Dense(size, kernel_init=scaled_uniform(2**0.5))(features)
+            features = activation(features)
         return nn.Dense(self.outputs, kernel_init=scaled_uniform(self.output_gain))(features)
 
 
@@ -408,10 +417,12 @@ class ImageEncoder(nn.Module):
     @nn.compact
     def __call__(self, images: Array) -> Array:
         features = images / 255.0
-        for channels, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-            features = nn.relu(convolution(channels, size, stride)(features))
+        features = nn.relu(convolution(32, size=8, stride=4)(features))
+        features = nn.relu(convolution(64, size=4, stride=2)(features))
+        features = nn.relu(convolution(64, size=3, stride=1)(features))
         features = features.reshape(len(images), -1)
-        return nn.relu(nn.Dense(512, kernel_init=scaled_uniform(2**0.5))(features))
+        features = nn.Dense(512, kernel_init=scaled_uniform(2**0.5))(features)
+        return nn.relu(features)
 
 
 class CameraEncoder(nn.Module):
@@ -422,13 +433,19 @@ class CameraEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        maps = nn.relu(convolution(16, size=4, stride=4)(images / 255.0))
+        pixels = images / 255.0
+        maps = nn.relu(convolution(16, size=4, stride=4)(pixels))
         batch, height, width, channels = maps.shape
-        places = 4 * np.indices((height, width)).reshape(2, -1).T / (height - 1, width - 1) - 2
+
+        coordinates = np.indices((height, width)).reshape(2, -1).T
+        places = 4 * coordinates / (height - 1, width - 1) - 2  # from -2 to 2
         attention = nn.softmax(16 * maps.reshape(batch, -1, channels), axis=1)
         where = jnp.einsum("bpc,px->bcx", attention, places).reshape(batch, -1)
-        what = nn.relu(convolution(16, size=3, stride=2)(maps)).reshape(batch, -1)
-        return jnp.hstack([where, jnp.tanh(nn.Dense(32, kernel_init=scaled_uniform(1.0))(what))])
+
+        what = nn.relu(convolution(16, size=3, stride=2)(maps))
+        what = what.reshape(batch, -1)
+        what = nn.Dense(32, kernel_init=scaled_uniform(1.0))(what)
+        return jnp.hstack([where, jnp.tanh(what)])
 
 
 class ActorCritic(nn.Module):
@@ -452,8 +469,10 @@ class ActorCritic(nn.Module):
         quantiles = critic(jnp.column_stack([features, *risk]))
 
         visible = [encoded[index] for index in self.env.actor_images]
-        features = jnp.column_stack([senses.vector[:, self.env.actor_inputs], *visible, *risk])
-        actions, choices = self.env.action_size, self.env.action_choices
+        vector = senses.vector[:, self.env.actor_inputs]
+        features = jnp.column_stack([vector, *visible, *risk])
+        actions = self.env.action_size
+        choices = self.env.action_choices
         if choices is None:
             mean = MLP(self.settings, actions, 0.01, name="actor")(features)
             initial = nn.initializers.constant(self.settings.initial_log_std)
@@ -464,7 +483,8 @@ class ActorCritic(nn.Module):
         possible = np.arange(choices.max()) < choices[:, None]
         logits = MLP(self.settings, possible.size, 0.01, name="actor")(features)
         legal = possible if mask is None else mask
-        logits = jnp.where(legal, logits.reshape(-1, *possible.shape), -1e9)
+        logits = logits.reshape(-1, *possible.shape)
+        logits = jnp.where(legal, logits, -1e9)
         return Categorical(nn.log_softmax(logits)), quantiles
 
 
@@ -512,14 +532,16 @@ def risk_value(measure: str, quantiles: Array, level: Array) -> Array:
     """Weigh sorted quantile i by g(i / N) - g((i - 1) / N). quantiles: (..., N), level: (...)."""
     if measure == "neutral":
         return quantiles.mean(axis=-1)
-    edges, level = np.linspace(0, 1, quantiles.shape[-1] + 1, dtype=np.float32), level[..., None]
+    edges = np.linspace(0, 1, quantiles.shape[-1] + 1, dtype=np.float32)
+    level = level[..., None]
     if measure == "cvar":
         distorted = jnp.minimum(edges / level, 1)
     elif measure == "wang":
         distorted = jax.scipy.special.ndtr(jax.scipy.special.ndtri(edges) + level)
     else:
         distorted = jnp.where(edges >= level, 1.0, 0.0)
-    return jnp.sum(jnp.diff(distorted) * jnp.sort(quantiles), axis=-1)
+    weights = jnp.diff(distorted)
+    return jnp.sum(weights * jnp.sort(quantiles), axis=-1)
 
 
 def sample_replacement_targets(
@@ -530,7 +552,8 @@ def sample_replacement_targets(
     def step_back(carried: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
         step, own, successor, keep = inputs
         future = select(step.truncated, successor, carried)
-        target = step.reward[:, None] + gamma * jnp.where(step.terminated[:, None], 0, future)
+        future = jnp.where(step.terminated[:, None], 0, future)
+        target = step.reward[:, None] + gamma * future
         return jnp.where(keep, target, own), target
 
     keep = jax.random.bernoulli(key, lambda_, quantiles[1:].shape)
@@ -540,11 +563,13 @@ def sample_replacement_targets(
 
 def quantile_loss(quantiles: Array, samples: Array, kappa: float) -> Array:
     """The mean of |tau_i - [error < 0]| |error| over all pairs. (batch, N), twice -> (batch,)."""
-    fractions = (jnp.arange(quantiles.shape[-1]) + 0.5) / quantiles.shape[-1]
+    count = quantiles.shape[-1]
+    fractions = (jnp.arange(count) + 0.5) / count
     errors = samples[:, :, None] - quantiles[:, None, :]
     if kappa > 0:
         weights = jnp.where(errors < 0, 1 - fractions, fractions)
-        return jnp.mean(weights * optax.huber_loss(errors, delta=kappa) / kappa, axis=(1, 2))
+        losses = weights * optax.huber_loss(errors, delta=kappa) / kappa
+        return jnp.mean(losses, axis=(1, 2))
     return jnp.mean(errors * (fractions - (errors < 0)), axis=(1, 2))
 
 
@@ -554,14 +579,17 @@ def generalised_advantages(steps: TimeStep, values: Array, gamma: float, lambda_
     steps: (time, envs), what followed each action. values: (time + 1, envs). An episode's last
     step returns its true final observation, so a time limit bootstraps from the next value.
     """
-    deltas = steps.reward + gamma * jnp.where(steps.terminated, 0, values[1:]) - values[:-1]
+    next_values = jnp.where(steps.terminated, 0, values[1:])
+    deltas = steps.reward + gamma * next_values - values[:-1]
 
     def step_back(next_advantage: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         delta, done = step
         advantage = delta + gamma * lambda_ * jnp.where(done, 0, next_advantage)
         return advantage, advantage
 
-    return jax.lax.scan(step_back, jnp.zeros_like(values[0]), (deltas, steps.done), reverse=True)[1]
+    after_the_end = jnp.zeros_like(values[0])
+    _, advantages = jax.lax.scan(step_back, after_the_end, (deltas, steps.done), reverse=True)
+    return advantages
 
 
 def standardise_advantages(env: Simulator, advantages: Array, valid: Array) -> Array:
@@ -582,7 +610,8 @@ def ppo_loss(
     log_ratio = policy.log_probability(batch.action) - batch.log_probability
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - settings.clip_coef, 1 + settings.clip_coef)
-    policy_loss = -mean(jnp.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage))
+    objective = jnp.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage)
+    policy_loss = -mean(objective)
     value_loss = mean(quantile_loss(quantiles, batch.target_samples, settings.huber_kappa))
     # A fall that is rarer than the lowest quantile moves none of them, but it does move the mean.
     mean_error = quantiles.mean(axis=-1) - batch.target_samples.mean(axis=-1)
@@ -591,9 +620,11 @@ def ppo_loss(
 
     loss = policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy
     if isinstance(policy, Gaussian):
-        loss += settings.action_penalty * mean(jnp.sum(policy.mean**2, axis=-1))
+        squared_action = jnp.sum(policy.mean**2, axis=-1)
+        loss += settings.action_penalty * mean(squared_action)
         lowest_log_std = settings.initial_log_std + jnp.log(settings.noise_floor)
-        loss += mean(jnp.sum(nn.relu(lowest_log_std - policy.log_std) ** 2, axis=-1))
+        shortfall = nn.relu(lowest_log_std - policy.log_std)
+        loss += mean(jnp.sum(shortfall**2, axis=-1))
     return loss, {
         "loss/policy": policy_loss,
         "loss/value": value_loss,
@@ -608,7 +639,8 @@ def next_learning_rate(settings: Settings, rate: Array, kl: Array, progress: Arr
     """Choose the rate for a minibatch, from its KL divergence or the run's progress."""
     if settings.desired_kl is not None:
         rate = jnp.where(kl > 2 * settings.desired_kl, rate / 1.5, rate)
-        rate = jnp.where((kl > 0) & (kl < settings.desired_kl / 2), rate * 1.5, rate)
+        is_too_small = (kl > 0) & (kl < settings.desired_kl / 2)
+        rate = jnp.where(is_too_small, rate * 1.5, rate)
         return jnp.clip(rate, 1e-6, 1e-2)
     return settings.learning_rate * (1 - progress) if settings.anneal_lr else rate
 
@@ -620,8 +652,14 @@ def make_optimiser(settings: Settings) -> optax.GradientTransformation:
 
 
 def init_agent(settings: Settings, env: Spaces, key: Array) -> Agent:
-    weights = ActorCritic(settings, env).init(key, env.split(env.zeros((1,))), jnp.zeros(1), None)
-    return Agent(weights, Moments.empty(env.observation_shape[-1:]), Moments.empty(()))
+    senses = env.split(env.zeros((1,)))
+    level = jnp.zeros(1)
+    weights = ActorCritic(settings, env).init(key, senses, level, None)
+    return Agent(
+        weights=weights,
+        observation_moments=Moments.empty(env.observation_shape[-1:]),
+        return_moments=Moments.empty(()),
+    )
 
 
 def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> Learner:
@@ -655,7 +693,8 @@ def predict(
 def draw_noise(env: Spaces, shape: tuple[int, ...], key: Array) -> Array:
     if env.action_choices is None:
         return jax.random.normal(key, (*shape, env.action_size))
-    return jax.random.gumbel(key, (*shape, env.action_size, env.action_choices.max()))
+    choices = env.action_choices.max()
+    return jax.random.gumbel(key, (*shape, env.action_size, choices))
 
 
 def correlate_noise(previous: Array, noises: Array, correlation: float) -> Array:
@@ -665,7 +704,8 @@ def correlate_noise(previous: Array, noises: Array, correlation: float) -> Array
         noise = correlation * last + math.sqrt(1 - correlation**2) * fresh
         return noise, noise
 
-    return jax.lax.scan(mix, previous, noises)[1]
+    _, correlated = jax.lax.scan(mix, previous, noises)
+    return correlated
 
 
 def act(
@@ -681,7 +721,8 @@ def act(
     policy, _ = predict(settings, env, agent, observation, level, action_mask)
     if key is None:
         return policy.mode()
-    return policy.sample(draw_noise(env, policy.mode().shape[:1], key))
+    batch_shape = policy.mode().shape[:1]
+    return policy.sample(draw_noise(env, batch_shape, key))
 
 
 def collect(
@@ -708,7 +749,8 @@ def collect(
         return (state, level), (level, action, state.last)
 
     start = (state, learner.level)
-    (next_state, level), (levels, actions, steps) = jax.lax.scan(step, start, (noises, new_levels))
+    (next_state, level), outputs = jax.lax.scan(step, start, (noises, new_levels))
+    levels, actions, steps = outputs
     rollout = Rollout(state.last, levels, actions, steps, target_key, minibatch_key)
     return learner._replace(level=level, key=key), next_state, rollout
 
@@ -719,7 +761,8 @@ def scale_rewards(
     """Clip and normalise the rewards to train on, and update the statistics of the return."""
     rewards = steps.reward
     if settings.reward_clip is not None:
-        first, final = settings.reward_clip, settings.final_reward_clip or settings.reward_clip
+        first = settings.reward_clip
+        final = settings.final_reward_clip or first
         limit = first * (final / first) ** progress
         rewards = jnp.clip(rewards, -limit, limit)
     if not settings.normalise_returns:
@@ -736,7 +779,8 @@ def scale_rewards(
     agent = learner.agent._replace(return_moments=moments)
     # Returns far from 0, such as 1000 ± 1, are out of a critic's reach. Taking a constant off every
     # state's value brings them near, and changes no action's advantage.
-    excess = moments.mean - jnp.clip(moments.mean, -5 * moments.deviation, 5 * moments.deviation)
+    reach = 5 * moments.deviation
+    excess = moments.mean - jnp.clip(moments.mean, -reach, reach)
     rewards -= excess * jnp.where(steps.terminated, 1, 1 - settings.gamma)
     bound = settings.scaled_reward_clip or math.inf
     rewards = jnp.clip(rewards / moments.deviation, -bound, bound)
@@ -754,7 +798,11 @@ def make_batch(
     key: Array,
 ) -> Batch:
     """Score a rollout that followed the step `previous`, in one pass through the network."""
-    seen = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), previous, steps)
+
+    def prepend(first: Array, rest: Array) -> Array:
+        return jnp.concatenate([first[None], rest])
+
+    seen = jax.tree.map(prepend, previous, steps)
     levels = jnp.concatenate([levels, levels[-1:]])
     predict_all = jax.vmap(partial(predict, settings, env, agent))
     policies, quantiles = predict_all(seen.observation, levels, seen.action_mask)
@@ -772,7 +820,8 @@ def make_batch(
         target_samples=sample_replacement_targets(steps, quantiles, gamma, lambda_, key),
         valid=steps.valid,
     )
-    return jax.tree.map(lambda array: array.reshape(steps.valid.size, *array.shape[2:]), batch)
+    size = steps.valid.size
+    return jax.tree.map(lambda array: array.reshape(size, *array.shape[2:]), batch)
 
 
 def minibatch_indices(settings: Settings, batch_size: int, key: Array) -> Array:
@@ -784,7 +833,9 @@ def minibatch_indices(settings: Settings, batch_size: int, key: Array) -> Array:
     count = settings.num_minibatches
     size = batch_size // count
     offsets = jax.random.randint(key, (settings.update_epochs, 1, size), 0, count)
-    indices = count * jnp.arange(size) + (offsets + jnp.arange(count)[:, None]) % count
+    group_starts = count * jnp.arange(size)
+    minibatches = jnp.arange(count)[:, None]
+    indices = group_starts + (offsets + minibatches) % count
     return indices.reshape(-1, size)
 
 
@@ -809,14 +860,17 @@ def update(
         direction, state = make_optimiser(settings).update(gradients, learner.optimiser_state)
         kl = jnp.where(index > 0, metrics["loss/approx_kl"], 0)  # The first is only rounding.
         rate = next_learning_rate(settings, learner.learning_rate, kl, progress)
-        agent = agent._replace(weights=optax.tree.add_scale(agent.weights, -rate, direction))
-        return learner._replace(agent=agent, optimiser_state=state, learning_rate=rate), metrics
+        weights = optax.tree.add_scale(agent.weights, -rate, direction)
+        agent = agent._replace(weights=weights)
+        learner = learner._replace(agent=agent, optimiser_state=state, learning_rate=rate)
+        return learner, metrics
 
     indices = minibatch_indices(settings, len(batch.valid), key)
     standardise = jax.vmap(partial(standardise_advantages, env))
     advantages = standardise(batch.advantage[indices], batch.valid[indices])
     learner, metrics = jax.lax.scan(gradient_step, learner, jnp.arange(len(indices)))
-    return learner, jax.tree.map(jnp.mean, metrics) | {"train/learning_rate": learner.learning_rate}
+    metrics = jax.tree.map(jnp.mean, metrics)
+    return learner, metrics | {"train/learning_rate": learner.learning_rate}
 
 
 def learn(
@@ -850,10 +904,13 @@ def iterate(
 # ---- Not part of the paper -----------------------------------------------------------------------
 def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **__: Any) -> Array:
     """Convolve without padding as one matrix product. In a loop, XLA's own is slow on a CPU."""
-    size, stride = len(kernel), strides[0]
+    size = len(kernel)
+    stride = strides[0]
     height, width = (length - size + 1 for length in images.shape[1:3])
-    rows = jnp.stack([images[:, y : y + height : stride] for y in range(size)], axis=3)
-    patches = jnp.stack([rows[:, :, x : x + width : stride] for x in range(size)], axis=4)
+    shifted = [images[:, y : y + height : stride] for y in range(size)]
+    rows = jnp.stack(shifted, axis=3)
+    shifted = [rows[:, :, x : x + width : stride] for x in range(size)]
+    patches = jnp.stack(shifted, axis=4)
     return jnp.tensordot(patches, kernel, axes=3)
 
 
@@ -1042,8 +1099,11 @@ def summarise(env: Any, learner: Any, before: TimeStep, steps: TimeStep, metrics
     for name, value in metrics.items():
         is_number = np.shape(value) == () and not isinstance(value, dict)
         require(is_number, f"The metric {name} is not a single number. Log a mean, or each part.")
-    observations = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), steps.observation)
-    gap = math.ceil(steps.valid.size / (16 if env.image_shapes else 256))
+    flatten = partial(jax.lax.collapse, start_dimension=0, stop_dimension=2)
+    observations = jax.tree.map(flatten, steps.observation)
+    sample_size = 16 if env.image_shapes else 256
+    gap = math.ceil(steps.valid.size / sample_size)
+    learner_values, _ = ravel_pytree(without_replay(learner))
     return Summary(
         steps=steps.valid.size,
         game_over=steps.game_over,
@@ -1051,7 +1111,7 @@ def summarise(env: Any, learner: Any, before: TimeStep, steps: TimeStep, metrics
         findings=env.inspect(steps, before),
         mean_reward=masked_mean(steps.reward, steps.valid),
         metrics=metrics,
-        is_finite=jnp.isfinite(ravel_pytree(without_replay(learner))[0]).all(),
+        is_finite=jnp.isfinite(learner_values).all(),
         observations=jax.tree.map(lambda array: array[::gap], observations),
     )
 
@@ -1060,8 +1120,9 @@ def jit(function: Callable, **options: Any) -> Any:
     """On a CPU, level 1 gives code as fast as the default's, and compiles a quarter faster."""
     option = "xla_backend_optimization_level"
     is_ours = jax.default_backend() == "cpu" and option not in os.environ.get("XLA_FLAGS", "")
-    extra = options.pop("compiler_options", {})
-    return jax.jit(function, compiler_options=({option: 1} if is_ours else {}) | extra, **options)
+    compiler_options = {option: 1} if is_ours else {}
+    compiler_options |= options.pop("compiler_options", {})
+    return jax.jit(function, compiler_options=compiler_options, **options)
 
 
 def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> Callable:
@@ -1079,16 +1140,19 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
     # An `iterate` that does more than `plain` is compiled as a whole, so that no edit is ignored.
     bytecode = operator.attrgetter("__code__.co_code", "__code__.co_names")
     if not inspect.isfunction(iterate) or bytecode(iterate) != bytecode(plain):
-        return jit(whole, donate_argnums=0).lower(learner, state, np.float32(0)).compile()
+        lowered = jit(whole, donate_argnums=0).lower(learner, state, np.float32(0))
+        return lowered.compile()
 
     def second_half(learner: Any, before: TimeStep, rollout: Any, progress: Array) -> tuple:
         learner, metrics = learn(flags, env, learner, rollout, progress)
         return learner, summarise(env, learner, before, rollout.steps, metrics)
 
     with ThreadPoolExecutor(1) as helper:
-        lowered = jit(partial(collect, flags, env), donate_argnums=0).lower(learner, state)
+        first_half = partial(collect, flags, env)
+        lowered = jit(first_half, donate_argnums=0).lower(learner, state)
         first = helper.submit(lowered.compile)
-        inputs = (learner, state.last, lowered.out_info[-1], np.float32(0))
+        rollout = lowered.out_info[-1]
+        inputs = (learner, state.last, rollout, np.float32(0))
         second = jit(second_half, donate_argnums=0).lower(*inputs).compile()
 
     def iteration(learner: Any, state: EnvState, progress: Array) -> tuple:
@@ -1136,7 +1200,8 @@ def log(text: str, stream: TextIO | None = None) -> None:
         tqdm.write(text, stream)
         stream.flush()
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, stream.fileno())
         STOP.request(signal.SIGPIPE)
 
 
@@ -1161,7 +1226,8 @@ class StopRequest:
             for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
                 number = signal.Signals[name]
                 if name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as with nohup
-                    stack.callback(signal.signal, number, signal.signal(number, self.request))
+                    earlier_handler = signal.signal(number, self.request)
+                    stack.callback(signal.signal, number, earlier_handler)
             yield
 
 
@@ -1189,7 +1255,8 @@ def parse_time(text: str) -> float:
     if not re.fullmatch(f"(?:{part})+", text):
         return float(text)
     seconds = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
-    return sum(float(number) * seconds[unit[0]] for number, unit in re.findall(part, text))
+    parts = re.findall(part, text)
+    return sum(float(number) * seconds[unit[0]] for number, unit in parts)
 
 
 def parse_json(text: str) -> Any:
@@ -1271,10 +1338,13 @@ def parse_arguments(arguments: Sequence[str], **groups: type) -> dict[str, Any]:
     config = [tyro.conf.OmitArgPrefixes]
     parsed: Any = tyro.cli(command, args=arguments, description=__doc__, config=config)
     words = {word.partition("=")[0].replace("_", "-") for word in arguments}
-    values = {name: value for group in vars(parsed).values() for name, value in vars(group).items()}
+    values: dict[str, Any] = {}
+    for group in vars(parsed).values():
+        values |= vars(group)
     given = {}
     for name, value in values.items():
-        for part in value if isinstance(value, tuple | list) else [value]:
+        parts = value if isinstance(value, tuple | list) else [value]
+        for part in parts:
             require(not isinstance(part, ValueError), f"{as_flag(name)}: {part}.")
         if words & {as_flag(name), as_flag(f"no_{name}")}:
             given[name] = value
@@ -1285,7 +1355,8 @@ def with_stored_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Add the settings of the run that is resumed, watched or started from."""
     path = given.get("resume") or given.get("init_from")
     require(not (path and given.get("watch")), "Give only one of --resume, --watch, --init-from.")
-    if not (path := path or given.get("watch")):
+    path = path or given.get("watch")
+    if not path:
         return given
     stored = read_flags(Path(path), is_resumed=bool(given.get("resume")))
     task = {"env_id", "env_backend", "env_kwargs"}
@@ -1295,10 +1366,13 @@ def with_stored_settings(given: dict[str, Any]) -> dict[str, Any]:
         fixed |= {*vars(Settings()), *task, "action_repeat", "train_max_episode_steps"}
         fixed |= {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
     elif given.get("watch"):
-        inherited -= {"device", "checkpoint", *([] if stored.eval_episodes else ["eval_episodes"])}
+        inherited -= {"device", "checkpoint"}
+        if not stored.eval_episodes:
+            inherited.remove("eval_episodes")
     else:
-        is_same_task = given.get("env_id", stored.env_id) == stored.env_id
-        inherited = {*fixed, "action_repeat", *(task if is_same_task else [])}
+        inherited = {*fixed, "action_repeat"}
+        if given.get("env_id", stored.env_id) == stored.env_id:
+            inherited |= task
         fixed -= set(getattr(stored, "free_to_retrain", list)())
     for name in sorted(fixed & given.keys()):
         is_same = as_stored(given[name]) == getattr(stored, name)
@@ -1313,7 +1387,8 @@ def as_stored(value: Any) -> Any:
 def select_device(flags: Flags) -> None:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
-    if platforms := "cpu" if flags.device == "cpu" else os.environ.get("JAX_PLATFORMS"):
+    platforms = "cpu" if flags.device == "cpu" else os.environ.get("JAX_PLATFORMS")
+    if platforms:
         jax.config.update("jax_platforms", platforms if "cpu" in platforms else f"{platforms},cpu")
     if flags.device == "gpu" or platforms == "cuda":
         has_gpu = jax.default_backend() == "gpu"
@@ -1350,7 +1425,9 @@ def resolve_flags(arguments: Sequence[str]) -> Flags:
     require(task.env_backend in ("auto", "envpool"), INSTALL_JITRL)
     select_device(task)
     with contextlib.closing(make_source(task, seed=0)) as env:
-        words = {task.env_id, "envpool", *env.family, *(["images"] if env.has_images else [])}
+        words = {task.env_id, "envpool", *env.family}
+    if env.has_images:
+        words.add("images")
     if re.match(COARSE_TASKS, f"{env.family[-1]} {task.env_id}"):
         words.add("coarse")
     require_faithful_task(task)
@@ -1384,7 +1461,8 @@ def import_envpool() -> Any:
 
 
 def require_faithful_task(flags: Flags) -> None:
-    version = [int(part) for part in re.findall(r"\d+", importlib.metadata.version("envpool"))]
+    installed = importlib.metadata.version("envpool")
+    version = [int(part) for part in re.findall(r"\d+", installed)]
     is_other_task = not flags.env_id.startswith("Finger")
     require(
         version >= [1, 2, 7] or flags.resume or flags.watch or is_other_task,
@@ -1412,7 +1490,8 @@ class EnvPool:
         self.family = specs[flags.env_id][0].split(".")[1:]  # such as ["mujoco", "dmc"]
 
         threads = min(count_cores(), flags.num_envs)
-        options = dict(num_envs=flags.num_envs, seed=seed, num_threads=threads) | flags.env_kwargs
+        options = dict(num_envs=flags.num_envs, seed=seed, num_threads=threads)
+        options |= flags.env_kwargs
         if flags.train_max_episode_steps:
             options["max_episode_steps"] = flags.train_max_episode_steps
         try:
@@ -1442,7 +1521,9 @@ class EnvPool:
         self.layout = {}
         start = 0
         for key, part in sorted(getattr(seen, "spaces", {}).items()):
-            self.layout[key] = slice(start, start := start + spaces.flatdim(part))
+            end = start + spaces.flatdim(part)
+            self.layout[key] = slice(start, end)
+            start = end
 
         actions = self.action_space
         self.action_size = math.prod(actions.shape)
@@ -1465,7 +1546,8 @@ class EnvPool:
         seen = f"an image of {seen} through the CNN" if self.has_images else f"a vector of {seen}"
         limit = self.envs.config["max_episode_steps"]
         ending = "no episode limit" if limit == 2**31 - 1 else f"an episode limit of {limit}"
-        return f"{seen}, actions in {' '.join(str(self.action_space).split()):.100}, {ending}"
+        actions = " ".join(str(self.action_space).split())
+        return f"{seen}, actions in {actions:.100}, {ending}"
 
     def encode(self, observation: Any) -> Any:
         """Turn a batch of envpool's observations into the networks' inputs."""
@@ -1474,22 +1556,30 @@ class EnvPool:
         if isinstance(self.observation_space, spaces.Discrete):
             return jax.nn.one_hot(observation.ravel(), self.observation_shape[0])
         parts = jax.tree.leaves(observation)  # A Dict's come in the order of its sorted keys.
-        return jnp.hstack([part.reshape(len(part), -1) for part in parts], dtype="float32")
+        vectors = [part.reshape(len(part), -1) for part in parts]
+        return jnp.hstack(vectors, dtype="float32")
 
     def decode(self, action: Array) -> Array:
         """Turn indices, or numbers from -1 to 1, into a batch of envpool's actions."""
         if self.action_choices is not None:
             return jnp.clip(action[:, 0], 0, self.action_choices[0] - 1)
-        low, high = self.action_space.low, self.action_space.high
-        return jnp.clip((high + low) / 2 + (high - low) / 2 * action, low, high)
+        low = self.action_space.low
+        high = self.action_space.high
+        centre = (high + low) / 2
+        radius = (high - low) / 2
+        return jnp.clip(centre + radius * action, low, high)
 
     def split(self, observation: Any) -> Senses:
-        if self.has_images and not isinstance(observation, Senses):
-            return Senses(np.zeros((*observation.shape[:-3], 0), "float32"), (observation,))
-        return observation if isinstance(observation, Senses) else Senses(observation, ())
+        if isinstance(observation, Senses):
+            return observation
+        if not self.has_images:
+            return Senses(observation, images=())
+        no_vector = np.zeros((*observation.shape[:-3], 0), "float32")
+        return Senses(no_vector, images=(observation,))
 
     def zeros(self, batch: tuple[int, ...]) -> np.ndarray:
-        return np.zeros(batch + self.observation_shape, "uint8" if self.has_images else "float32")
+        dtype = "uint8" if self.has_images else "float32"
+        return np.zeros(batch + self.observation_shape, dtype)
 
     def newest_frame(self, observation: Any) -> Any:
         return observation
@@ -1502,7 +1592,8 @@ class EnvPool:
 
     def reset(self, seed: int | None = None) -> EnvState:
         """Start new episodes. envpool took its seed when it was made."""
-        observation = jax.jit(self.encode)(self.envs.reset()[0])
+        observation, _ = self.envs.reset()
+        observation = jax.jit(self.encode)(observation)
         zeros: Any = np.zeros(self.flags.num_envs, "float32")
         never = zeros.astype(bool)
         report = {"return": zeros, "length": zeros}
@@ -1513,16 +1604,21 @@ class EnvPool:
         """Step all environments, or only some. XLA cannot leave one out, so then Python does."""
         dtype = self.action_space.dtype if self.action_space.dtype.kind == "f" else "int32"
 
+        def to_32_bits(array: Array) -> Array:
+            return array.astype(array.dtype.name.replace("64", "32"))
+
         def step_all() -> tuple:
             with jax.enable_x64(True):
                 result = self.xla_step(handle, action.astype(dtype))
-                return jax.tree.map(lambda x: x.astype(x.dtype.name.replace("64", "32")), result)
+                return jax.tree.map(to_32_bits, result)
 
         def on_host(handle: Array, action: Array, active: Array) -> tuple:
             result = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes[1])
-            if (ids := np.flatnonzero(active).astype("int32")).size:
+            ids = np.flatnonzero(active).astype("int32")
+            if ids.size:
                 rows = self.envs.step(np.asarray(action, dtype)[ids], ids)
-                for array, part in zip(jax.tree.leaves(result), jax.tree.leaves(rows), strict=True):
+                arrays = jax.tree.leaves(result)
+                for array, part in zip(arrays, jax.tree.leaves(rows), strict=True):
                     array[ids] = part
             return handle, result
 
@@ -1563,9 +1659,11 @@ class EnvPool:
         if self.flags.action_repeat > 1:
             handle, step = jax.lax.fori_loop(1, self.flags.action_repeat, repeat, (handle, step))
 
-        so_far = (last.report["return"], last.report["length"], remainder)
-        total, length, remainder = (jnp.where(last.game_over, 0, value) for value in so_far)
-        total, remainder = kahan_add(total, remainder, jnp.where(valid, step.report["return"], 0))
+        total = jnp.where(last.game_over, 0, last.report["return"])
+        length = jnp.where(last.game_over, 0, last.report["length"])
+        remainder = jnp.where(last.game_over, 0, remainder)
+        gain = jnp.where(valid, step.report["return"], 0)
+        total, remainder = kahan_add(total, remainder, gain)
         step = step._replace(
             reward=jnp.where(valid, step.reward, 0),
             terminated=step.terminated & valid,
@@ -1578,7 +1676,10 @@ class EnvPool:
 
     def inspect(self, steps: TimeStep, before: TimeStep | None = None) -> dict[str, Array]:
         """Reduce a rollout, on the device, to the few numbers that `check` needs."""
-        return {"observation": abs(steps.observation).sum(), "reward": abs(steps.reward).sum()}
+        return {
+            "observation": abs(steps.observation).sum(),
+            "reward": abs(steps.reward).sum(),
+        }
 
     def check(self, findings: dict[str, Any], when: str) -> None:
         for name, size in findings.items():
@@ -1596,7 +1697,9 @@ class EnvPool:
 
 
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def make_source(flags: Flags, seed: int) -> EnvPool:
@@ -1608,7 +1711,8 @@ def make_source(flags: Flags, seed: int) -> EnvPool:
 
 
 def make_env(flags: Flags, seed: int) -> Any:
-    return seams().wrap_env(seams().make_source(flags, seed))
+    source = seams().make_source(flags, seed)
+    return seams().wrap_env(source)
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
@@ -1621,7 +1725,9 @@ def make_evaluation_env(flags: Flags, run: Run | None = None) -> Any:
 
 
 def fresh_memory(flags: Flags, env: Any, size: int) -> Any:
-    return globals()["init_memory"](flags, env, size) if "act_with_memory" in globals() else None
+    if "act_with_memory" not in globals():
+        return None
+    return globals()["init_memory"](flags, env, size)
 
 
 def policy_step(flags: Flags, env: Any, agent: Any, memory: Any, *inputs: Any, **mask: Any) -> Any:
@@ -1638,7 +1744,8 @@ def play_steps(env: Any, agent: Any, state: EnvState, memory: Any, seeds: Array)
     def step(carry: tuple[EnvState, Any], seed: Array) -> tuple[Any, TimeStep]:
         state, memory = carry
         last = state.last
-        memory = select(last.valid, memory, fresh_memory(flags, env, flags.num_envs))
+        fresh = fresh_memory(flags, env, flags.num_envs)
+        memory = select(last.valid, memory, fresh)
         key = [jax.random.PRNGKey(seed)] if flags.eval_sample else []
         mask = {} if last.action_mask is None else {"action_mask": last.action_mask}
         action, memory = policy_step(flags, env, agent, memory, last.observation, *key, **mask)
@@ -1654,7 +1761,8 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
     agent = jax.device_put(jax.device_get(agent))  # onto one device
     play = env.compile_evaluation(partial(play_steps, env))
     # Each environment plays a fixed share of the episodes, or short ones would be favoured.
-    remaining = np.bincount(np.arange(flags.eval_episodes) % env.flags.num_envs)
+    players = np.arange(flags.eval_episodes) % env.flags.num_envs
+    remaining = np.bincount(players)
     is_playing = np.zeros(len(remaining), bool)
     random = np.random.default_rng(flags.seed)
     episodes: list[Metrics] = []
@@ -1680,18 +1788,23 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
         if time.monotonic() > next_message:
             next_message = time.monotonic() + 10
             log(f"evaluating: {len(episodes)} of {flags.eval_episodes} episodes")
-    return [episode["return"] for episode in episodes], score_episodes(env, episodes, step)
+    returns = [episode["return"] for episode in episodes]
+    return returns, score_episodes(env, episodes, step)
 
 
 def score_episodes(env: Any, episodes: list[Metrics], step: int) -> Metrics:
     """Print the mean return of an evaluation's episodes, and compute all their metrics."""
-    reports = {key: np.array([episode[key] for episode in episodes]) for key in episodes[0]}
+    reports = {}
+    for key in episodes[0]:
+        reports[key] = np.array([episode[key] for episode in episodes])
     returns = reports["return"]
     metrics = env.average_episodes(reports)
     metrics["return_std"] = returns.std()
-    metrics["return_worst_tenth"] = np.sort(returns)[: math.ceil(len(returns) / 10)].mean()
+    tenth = math.ceil(len(returns) / 10)
+    metrics["return_worst_tenth"] = np.sort(returns)[:tenth].mean()
     line = f"return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes"
-    if cut := int(reports["is_cut"].sum()):
+    cut = int(reports["is_cut"].sum())
+    if cut:
         metrics["cut_episodes"] = cut
         line += f", {cut} of them cut at --eval-max-episode-steps"
     log(f"step {step:,}: {line}")
@@ -1745,15 +1858,18 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_flags(folder: Path, is_resumed: bool = False) -> Flags:
     """Read a run's settings. Unless it is resumed, those that only its own file has are dropped."""
     config = read_json(folder / "config.json")
-    is_sound = {"algorithm", "format"} <= config.keys() and type(config.get("settings")) is dict
+    has_settings = isinstance(config.get("settings"), dict)
+    is_sound = has_settings and {"algorithm", "format"} <= config.keys()
     require(is_sound, f"{folder} holds no run: its config.json is missing or damaged.")
     require(config["algorithm"] == ALGORITHM, f"Use {config['algorithm']}.py for {folder}.")
     require(config["format"] == FORMAT, f"{folder} has a newer format. Upgrade this file.")
     stored = LEGACY | seams().read_settings(folder, config) | {"resume": None}
     known = vars(seams().Flags()).keys() & stored.keys()
-    unknown = sorted(set(config.get("own_settings", [])) - known) if is_resumed else []
+    needed = config.get("own_settings", []) if is_resumed else []
+    unknown = sorted(set(needed) - known)
     require(not unknown, f"{folder} has the settings {unknown}. {OTHER_FILE}, {folder}/script.py.")
-    return seams().Flags(**{name: as_stored(stored[name]) for name in known})
+    settings = {name: as_stored(stored[name]) for name in known}
+    return seams().Flags(**settings)
 
 
 @dataclasses.dataclass
@@ -1769,7 +1885,9 @@ class Counters:
 
 
 def without_replay(learner: Any) -> dict[str, Any]:
-    return {name: value for name, value in learner._asdict().items() if name != "replay"}
+    fields = learner._asdict()
+    fields.pop("replay", None)
+    return fields
 
 
 def arrays_by_path(tree: dict[str, Any]) -> dict[str, Any]:
@@ -1786,8 +1904,9 @@ def step_of(checkpoint: Path) -> int:
 
 
 def write_checkpoint(path: Path, tree: dict[str, Any], counters: Counters) -> None:
+    progress = json.dumps(vars(counters))
     with atomic_file(path) as file:
-        np.savez(file, progress=json.dumps(vars(counters)), **arrays_by_path(tree))
+        np.savez(file, progress=progress, **arrays_by_path(tree))
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], Counters] | None:
@@ -1795,8 +1914,10 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], Counters] | None:
     try:
         with path.open("rb") as file, np.load(file) as archive:
             require(not archive.zip.testzip(), "a checksum differs")
-            arrays = {name: archive[name] for name in archive if name.split("/")[0] != "replay"}
-        return arrays, Counters(**json.loads(str(arrays.pop("progress"))))
+            names = [name for name in archive if name.split("/")[0] != "replay"]
+            arrays = {name: archive[name] for name in names}
+        progress = json.loads(str(arrays.pop("progress")))
+        return arrays, Counters(**progress)
     except Exception as error:  # A damaged archive raises errors of many kinds.
         log(f"warning: {path.resolve()} is damaged or missing ({error}).", sys.stderr)
         return None
@@ -1811,30 +1932,34 @@ def probe_actions(flags: Flags, env: Any, agent: Any, observations: Any) -> Arra
         return memory, actions[0]
 
     with jax.default_matmul_precision("highest"):
-        if (memory := fresh_memory(flags, env, 1)) is not None:
+        memory = fresh_memory(flags, env, 1)
+        if memory is not None:
             return jax.lax.scan(step, memory, observations)[1]
         return policy_step(flags, env, agent, None, observations)[0]
 
 
 def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional: dict) -> Any:
     """Load the first sound checkpoint as a tree like `template`, if it acts as in training."""
-    checkpoint: Any = next(filter(None, map(read_checkpoint, paths)), None)
+    checkpoints = map(read_checkpoint, paths)
+    checkpoint: Any = next(filter(None, checkpoints), None)
     require(checkpoint, f"{folder} has no older checkpoint. Restore the damaged, or delete it.")
     arrays = arrays_by_path(optional) | seams().on_load(folder, *checkpoint, env)
     advice = f"{OTHER_FILE}, {folder}/script.py."
 
     def fill(template: dict[str, Any]) -> dict[str, Any]:
-        leaves = [arrays[name] for name in arrays_by_path(template)]
-        return jax.tree.unflatten(jax.tree.structure(template), map(jnp.array, leaves))
+        leaves = [jnp.array(arrays[name]) for name in arrays_by_path(template)]
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
     for name, like in arrays_by_path(template).items():
         fits = name in arrays and arrays[name].shape == like.shape
         require(fits, f"{folder} does not fit this network: no {name} of {like.shape}. {advice}")
     restored = fill(template)
-    if (expected := arrays.get("probe/actions")) is not None:
+    expected = arrays.get("probe/actions")
+    if expected is not None:
         (observations,) = fill({"probe/observations": env.zeros(())}).values()
         probe = jax.jit(partial(probe_actions, read_flags(folder), env))
-        errors = abs(np.asarray(probe(restored["agent"], observations)) - expected)
+        actions = np.asarray(probe(restored["agent"], observations))
+        errors = abs(actions - expected)
         # Rounding moves a number a little, and can tip a rare choice between near equals.
         tolerance = 2e-4 + 0.005 * abs(expected).max() if env.action_choices is None else 0
         is_same = np.mean(errors <= tolerance) > 0.99
@@ -1854,7 +1979,8 @@ def load_agent(folder: Path, flags: Flags, env: Any) -> tuple[Any, Counters]:
 def filled_rows(buffer: Array) -> np.ndarray:
     """Leave out the rows of zeros at the end of a replay buffer's array."""
     rows = np.asarray(buffer)
-    filled = np.flatnonzero(rows.any(axis=tuple(range(1, rows.ndim))))
+    other_axes = tuple(range(1, rows.ndim))
+    filled = np.flatnonzero(rows.any(axis=other_axes))
     return rows[: filled.max(initial=0) + 1] if rows.ndim else rows
 
 
@@ -1871,13 +1997,15 @@ def load_replay(path: Path, empty: Any) -> Any:
             np.lib.format.read_magic(file)
             shape, _, _ = np.lib.format.read_array_header_1_0(file)
             start = 0
-            while piece := file.read(256 * math.prod(shape[1:]) * buffer.itemsize):
+            row_bytes = math.prod(shape[1:]) * buffer.itemsize
+            while piece := file.read(256 * row_bytes):
                 rows = np.frombuffer(piece, buffer.dtype).reshape(-1, *shape[1:])
                 buffer = put_rows(buffer, rows, start).block_until_ready()
                 start += len(rows)
         return buffer
 
-    buffers = [refill(name, buffer) for name, buffer in arrays_by_path({"replay": empty}).items()]
+    by_name = arrays_by_path({"replay": empty})
+    buffers = [refill(name, buffer) for name, buffer in by_name.items()]
     return jax.tree.unflatten(jax.tree.structure(empty), buffers)
 
 
@@ -1907,7 +2035,8 @@ class Logger:
         with atomic_file(self.path) as file:
             for number, line in enumerate(lines, 1):
                 try:
-                    if (row := json.loads(line))["step"] <= step:
+                    row = json.loads(line)
+                    if row["step"] <= step:
                         self.last_row = row
                         file.write(f"{json.dumps(row)}\n".encode())
                 except (ValueError, LookupError, TypeError, RecursionError):
@@ -1921,9 +2050,18 @@ class Logger:
         """Log online, or else offline. Send no command line, path, host or git remote."""
         import wandb  # This takes a second, so only --track pays for it.
 
-        private: Any = dict(console="off", host="", program=ALGORITHM, x_save_requirements=False)
-        private |= dict(disable_git=True, disable_code=True, disable_job_creation=True)
-        private |= dict(x_disable_meta=True, x_disable_stats=True, x_disable_machine_info=True)
+        private: dict[str, Any] = {
+            "console": "off",
+            "host": "",
+            "program": ALGORITHM,
+            "disable_git": True,
+            "disable_code": True,
+            "disable_job_creation": True,
+            "x_disable_meta": True,
+            "x_disable_stats": True,
+            "x_disable_machine_info": True,
+            "x_save_requirements": False,
+        }
         for mode in (None, "offline"):
             with warn_on_error("W&B"):
                 self.wandb = wandb.init(
@@ -1943,7 +2081,8 @@ class Logger:
                 return
 
     def write_event(self, **fields: Any) -> None:
-        self.events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        event = Event(wall_time=time.time(), **fields)
+        self.events.write(event.SerializeToString())
         self.events._writer.flush()  # The public `flush` would sync the disk at every row.
 
     def write(self, counters: Counters, metrics: Metrics) -> None:
@@ -1952,7 +2091,8 @@ class Logger:
         row = {"step": counters.step, "time": round(counters.seconds, 3)} | finite
         with self.path.open("ab") as file:
             if self.last_row.get("step") == counters.step:
-                file.truncate(file.tell() - len(json.dumps(self.last_row)) - 1)
+                last_line = f"{json.dumps(self.last_row)}\n"
+                file.truncate(file.tell() - len(last_line))
                 row = self.last_row | finite
             file.write(f"{json.dumps(row)}\n".encode())
         self.last_row = row
@@ -2001,7 +2141,8 @@ def describe_run(flags: Flags, env: Any) -> dict[str, Any]:
     }
     if flags.init_from and not flags.resume:
         parent = read_json(Path(flags.init_from, "config.json"))
-        config["parent"] = {key: parent.get(key) for key in ("run_id", "algorithm", "settings")}
+        keys = ("run_id", "algorithm", "settings")
+        config["parent"] = {key: parent.get(key) for key in keys}
     return config
 
 
@@ -2012,7 +2153,8 @@ class Run(contextlib.ExitStack):
         super().__init__()
         self.flags = flags
         self.launch_time = launch_time
-        title = re.sub(r"[^\w.-]", "_", f"{flags.env_id:.80}__{flags.exp_name:.80}__{flags.seed}")
+        title = f"{flags.env_id:.80}__{flags.exp_name:.80}__{flags.seed}"
+        title = re.sub(r"[^\w.-]", "_", title)
         stamp = time.strftime("%Y%m%d-%H%M%S__") + os.urandom(3).hex()
         self.name = flags.resume or flags.run_dir or f"runs/{title}__{stamp}"
         self.folder = Path(self.name).absolute()
@@ -2041,16 +2183,19 @@ class Run(contextlib.ExitStack):
             self.folder = Path(f"/proc/self/fd/{descriptor}")
 
     def load_or_init_learner(self, env: Any) -> Any:
-        flags, folder = self.flags, self.folder
+        flags = self.flags
+        folder = self.folder
         self.env = env
         self.episodes = dict.fromkeys(env.episode_keys, np.zeros(0))  # the last 100
         self.probe = jax.jit(partial(probe_actions, flags, env))
         agent = None
         if flags.init_from and not list_checkpoints(folder):
             agent, _ = load_agent(Path(flags.init_from), flags, env)
-        learner = seams().compile_init(flags, env)(derive_seed(flags.seed, 1), agent)
+        init = seams().compile_init(flags, env)
+        learner = init(derive_seed(flags.seed, 1), agent)
         self.lock()
-        if paths := list_checkpoints(folder):
+        paths = list_checkpoints(folder)
+        if paths:
             optional = {name: getattr(learner, name) for name in learner._field_defaults}
             fields, self.counters = restore(folder, paths, env, without_replay(learner), optional)
             replay_path = folder / "checkpoints/replay.npz"
@@ -2061,7 +2206,8 @@ class Run(contextlib.ExitStack):
         has_trained = result.get("status") != "failed" and result.get("env_steps")
         require(paths or not has_trained, f"{folder} has trained, but its checkpoints are gone.")
         self.time_zero = self.launch_time - self.counters.seconds  # Budgets add up over resumes.
-        self.first_step = self.logged_step = self.counters.step
+        self.first_step = self.counters.step
+        self.logged_step = self.counters.step
         self.saved_step = self.counters.step if paths else None
         self.last_tick = time.monotonic()
         return learner
@@ -2070,9 +2216,11 @@ class Run(contextlib.ExitStack):
         """Measure the step budget and the time budget, and return whichever is further spent."""
         fractions = [float(self.ended_early)]
         if self.flags.total_timesteps is not None:
-            fractions.append(np.interp(step, (0, self.flags.total_timesteps), (0, 1)))
+            span = (0, self.flags.total_timesteps)
+            fractions.append(np.interp(step, span, (0, 1)))
         if self.flags.time_budget is not None:
-            fractions.append(np.interp(seconds, (self.start_up, self.flags.time_budget), (0, 1)))
+            period = (self.start_up, self.flags.time_budget)
+            fractions.append(np.interp(seconds, period, (0, 1)))
         return float(max(fractions))
 
     def fraction_used(self) -> float:
@@ -2100,10 +2248,12 @@ class Run(contextlib.ExitStack):
     def write_config(self) -> None:
         """Record what the run is, and what has trained it before."""
         now = describe_run(self.flags, self.env)
-        earlier = now | {"run_id": os.urandom(8).hex()} | read_json(self.folder / "config.json")
+        stored = read_json(self.folder / "config.json")
+        earlier = now | {"run_id": os.urandom(8).hex()} | stored
         self.config = config = earlier | now
         seams().on_open(self)
-        if self.first_step and (script := earlier["script_sha256"]) != now["script_sha256"]:
+        script = earlier["script_sha256"]
+        if self.first_step and script != now["script_sha256"]:
             config["earlier_scripts"] = [*config.get("earlier_scripts", []), script]
             for path in self.folder.glob("script.py"):
                 path.replace(path.with_name(f"script_{script[:8]}.py"))
@@ -2129,7 +2279,10 @@ class Run(contextlib.ExitStack):
         if flags.track:
             self.logger.start_wandb(flags, self.config["run_id"])
         self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
-        self.last_tick = self.last_row_time = self.last_save = self.next_message = time.monotonic()
+        self.last_tick = time.monotonic()
+        self.last_row_time = self.last_tick
+        self.last_save = self.last_tick
+        self.next_message = self.last_tick
         self.start_up = self.last_tick - self.launch_time
 
     def check(self, learner: Any, summary: Summary, step: int) -> None:
@@ -2155,7 +2308,8 @@ class Run(contextlib.ExitStack):
         counters.step += int(summary.steps)
         counters.seconds = self.last_tick - self.time_zero
         for key, values in self.episodes.items():
-            self.episodes[key] = np.append(values, summary.report[key][summary.game_over])[-100:]
+            ended = summary.report[key][summary.game_over]
+            self.episodes[key] = np.append(values, ended)[-100:]
         progress = self.fraction_at(counters.step, counters.seconds)
         if summary.metrics.pop("updated", True):
             self.update_metrics = summary.metrics | {"train/budget_spent": progress}
@@ -2188,9 +2342,11 @@ class Run(contextlib.ExitStack):
     def show_progress(self, progress: float) -> None:
         """Update the bar in a terminal, or else print a line now and then."""
         self.next_message = time.monotonic() + (10 if self.bar.disable else 0.2)
-        step, steps = self.counters.step, int(self.summary.steps)
+        step = self.counters.step
+        steps = int(self.summary.steps)
         gain = self.fraction_at(step + steps, self.counters.seconds + self.pace) - progress
-        left = tqdm.format_interval(self.pace * (1 - progress) / (gain or 1))
+        iterations_left = (1 - progress) / (gain or 1)
+        left = tqdm.format_interval(self.pace * iterations_left)
         returns = self.episodes["return"]
         score = f"return {returns.mean():.1f}" if returns.size else "no episode yet"
         if returns.size and self.flags.train_max_episode_steps:
@@ -2234,14 +2390,16 @@ class Run(contextlib.ExitStack):
         tree = jax.device_get(without_replay(learner))
         ones = jax.tree.map(np.ones_like, self.env.zeros((1,)))
         seen = self.summary.observations if self.summary else ones
-        tree["probe"] = {"observations": seen, "actions": self.probe(tree["agent"], seen)}
+        actions = self.probe(tree["agent"], seen)
+        tree["probe"] = {"observations": seen, "actions": actions}
         counters = dataclasses.replace(self.counters, eval_return=score)
         write_checkpoint(self.folder / f"checkpoints/{name}.npz", tree, counters)
 
     def save(self, learner: Any) -> None:
         if self.counters.step != self.saved_step:
             seams().on_save(self)
-            if (replay := getattr(learner, "replay", None)) is not None:
+            replay = getattr(learner, "replay", None)
+            if replay is not None:
                 rows = {"replay": jax.tree.map(filled_rows, replay)}
                 write_checkpoint(self.folder / "checkpoints/replay.npz", rows, self.counters)
             self.write_learner(f"step_{self.counters.step:015d}", learner)
@@ -2318,9 +2476,11 @@ class Seams:
 
     def shareable(self, flags: Any) -> dict[str, Any]:
         """Choose the settings that W&B gets. Any text but the id may hold a path or a secret."""
-        settings = vars(flags).items()
-        numbers = {name: value for name, value in settings if np.array(value).dtype.kind in "bif"}
-        return numbers | {"env_id": flags.env_id}
+        shared = {"env_id": flags.env_id}
+        for name, value in vars(flags).items():
+            if np.array(value).dtype.kind in "bif":  # Booleans, integers and floats
+                shared[name] = value
+        return shared
 
     def on_open(self, run: Run) -> None: ...
     def on_row(self, row: Metrics) -> None: ...

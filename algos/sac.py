@@ -112,10 +112,20 @@ class Settings:
     image_shift: Whole = 4  # pixels by which an image may be moved before it is learned from
 
     def check(self) -> None:
-        require_at_most(self, num_steps=10**5, batch_size=2**17, n_step=1000, hidden_sizes=8192)
-        require_at_most(self, updates_per_step=1000, policy_frequency=16, num_critics=20)
-        require_at_most(self, image_shift=64, recency_bias=10**9)
-        rows = max(math.ceil(self.learning_starts / self.num_envs), self.num_steps + self.n_step)
+        require_at_most(
+            self,
+            num_steps=10**5,
+            updates_per_step=1000,
+            batch_size=2**17,
+            recency_bias=10**9,
+            n_step=1000,
+            policy_frequency=16,
+            hidden_sizes=8192,
+            num_critics=20,
+            image_shift=64,
+        )
+        warm_up_rows = math.ceil(self.learning_starts / self.num_envs)
+        rows = max(warm_up_rows, self.num_steps + self.n_step)
         require(
             self.buffer_size >= rows * self.num_envs,
             f"--buffer-size must be at least {rows * self.num_envs}, to hold the warm-up "
@@ -202,12 +212,14 @@ class Simulator(Spaces, Protocol):
 
 
 def masked_mean(values: Array, mask: Array) -> Array:
-    return jnp.sum(jnp.where(mask, values, 0)) / jnp.maximum(jnp.sum(mask), 1)
+    total = jnp.sum(jnp.where(mask, values, 0))
+    return total / jnp.maximum(jnp.sum(mask), 1)
 
 
 def select(mask: Array, chosen: Any, otherwise: Any) -> Any:
     """Apply jnp.where along the leading axis of two pytrees."""
-    return jax.tree.map(partial(jax.vmap(jnp.where), mask), chosen, otherwise)
+    where = partial(jax.vmap(jnp.where), mask)
+    return jax.tree.map(where, chosen, otherwise)
 
 
 def kahan_add(total: Array, remainder: Array, amount: Array) -> tuple[Array, Array]:
@@ -265,7 +277,8 @@ class Moments(NamedTuple):
         count, mean, variance = batch_moments(values, valid)
         if "devices" in jax.sharding.get_abstract_mesh().manual_axes:  # The run is on several.
             flat, restore = ravel_pytree((count, mean, variance))
-            counts, means, variances = jax.vmap(restore)(jax.lax.all_gather(flat, "devices"))
+            gathered = jax.lax.all_gather(flat, "devices")
+            counts, means, variances = jax.vmap(restore)(gathered)
             count, mean, variance = batch_moments(means, counts, variances)
 
         weight = count / jnp.maximum(self.samples + count, 1)
@@ -348,8 +361,11 @@ class TwinCritics(nn.Module):
         for _ in range(self.settings.num_critics):
             features = jnp.concatenate([seen.vector, *seen.images, action], axis=-1)
             for size in self.settings.hidden_sizes:
-                features = nn.relu(nn.RMSNorm(use_scale=False)(layer(size)(features)))
-            values.append(nn.Dense(1, kernel_init=scaled_uniform(0.1))(features)[:, 0])
+                features = layer(size)(features)
+                features = nn.RMSNorm(use_scale=False)(features)
+                features = nn.relu(features)
+            value = nn.Dense(1, kernel_init=scaled_uniform(0.1))(features)
+            values.append(value[:, 0])
         return jnp.stack(values)
 
 
@@ -360,7 +376,8 @@ class RewardScale(NamedTuple):
     largest: Array
 
     def update(self, env: Simulator, returns: Array, valid: Array) -> RewardScale:
-        largest = jnp.maximum(self.largest, env.max_over_devices(abs(returns).max()))
+        largest_now = env.max_over_devices(abs(returns).max())
+        largest = jnp.maximum(self.largest, largest_now)
         return RewardScale(self.moments.update(returns, valid), largest)
 
     def apply(self, rewards: Array) -> Array:
@@ -385,7 +402,8 @@ class Noise(NamedTuple):
     steps_left: Array
 
     def advance(self, fresh: Noise) -> Noise:
-        return select(self.steps_left > 1, Noise(self.value, self.steps_left - 1), fresh)
+        held = Noise(self.value, self.steps_left - 1)
+        return select(self.steps_left > 1, held, fresh)
 
 
 class Row(NamedTuple):
@@ -428,7 +446,8 @@ def draw_indices(count: Array, bias: int, size: int, key: Array) -> Array:
     """Draw indices below `count`, with chances that grow geometrically by `bias` in all."""
     if bias == 1:
         return jax.random.randint(key, (size,), 0, count)
-    fraction = jnp.log1p((bias - 1) * jax.random.uniform(key, (size,))) / math.log(bias)
+    uniform = jax.random.uniform(key, (size,))
+    fraction = jnp.log1p((bias - 1) * uniform) / math.log(bias)
     return jnp.minimum((fraction * count).astype(int), count - 1)
 
 
@@ -448,7 +467,8 @@ class Replay(NamedTuple):
         places = (self.position + jnp.arange(count)) % self.capacity
         rows = jax.tree.map(lambda ring, part: ring.at[places].set(part), self.rows, new)
         filled = jnp.minimum(self.filled + count, self.capacity)
-        return Replay(rows, (self.position + count) % self.capacity, filled)
+        position = (self.position + count) % self.capacity
+        return Replay(rows, position, filled)
 
     def draw(self, settings: Settings, frames: int, size: int, key: Array) -> Windows:
         """Draw windows at random, from those that are complete and have all their frames."""
@@ -456,15 +476,20 @@ class Replay(NamedTuple):
         indices = draw_indices(choices, settings.recency_bias, size, key)
         starts, envs = jnp.divmod(indices, settings.num_envs)
         first = self.position - self.filled + (frames - 1) + starts
-        places = (first + jnp.arange(1 + settings.n_step)[:, None]) % self.capacity
+        offsets = jnp.arange(1 + settings.n_step)[:, None]
+        places = (first + offsets) % self.capacity
         following = (places[1:], envs)
-        return Windows(places, envs, self.rows.reward[following], self.rows.terminated[following])
+        rewards = self.rows.reward[following]
+        terminated = self.rows.terminated[following]
+        return Windows(places, envs, rewards, terminated)
 
     def observations(self, places: Array, envs: Array, frames: int = 1) -> Any:
         """Gather observations with their earlier frames, which stay within the episode."""
         stack = [places]
         for _ in range(frames - 1):
-            stack.insert(0, (stack[0] - self.rows.valid[stack[0], envs]) % self.capacity)
+            oldest = stack[0]
+            has_earlier_frame = self.rows.valid[oldest, envs]
+            stack.insert(0, (oldest - has_earlier_frame) % self.capacity)
         return jax.tree.map(
             lambda ring: jnp.concatenate([ring[each, envs] for each in stack], axis=-1),
             self.rows.observation,
@@ -474,15 +499,20 @@ class Replay(NamedTuple):
         """Make transitions of up to n steps: a window is cut short where its episode ends."""
         places, envs, reward, terminated = windows
         has_ended = jnp.cumsum(terminated, axis=0) > terminated  # before this step
-        in_episode = (jnp.cumsum(~self.rows.valid[places[1:], envs], axis=0) == 0) & ~has_ended
+        is_reset = ~self.rows.valid[places[1:], envs]
+        resets_so_far = jnp.cumsum(is_reset, axis=0)
+        in_episode = (resets_so_far == 0) & ~has_ended
         length = in_episode.sum(axis=0)
-        discounted = gamma ** jnp.arange(len(reward))[:, None] * reward
+        discounts = gamma ** jnp.arange(len(reward))[:, None]
+        discounted = discounts * reward
+        is_terminal = jnp.any(terminated & in_episode, axis=0)
+        end = (places[0] + length) % self.capacity
         return Batch(
             observation=self.observations(places[0], envs, frames),
             action=self.rows.action[places[0], envs],
             reward=jnp.sum(discounted, axis=0, where=in_episode),
-            discount=jnp.where(jnp.any(terminated & in_episode, axis=0), 0, gamma**length),
-            next_observation=self.observations((places[0] + length) % self.capacity, envs, frames),
+            discount=jnp.where(is_terminal, 0, gamma**length),
+            next_observation=self.observations(end, envs, frames),
             valid=length > 0,
         )
 
@@ -503,12 +533,14 @@ class Learner(NamedTuple):
 
 def td_target(batch: Batch, next_q: Array, next_log_probability: Array, alpha: Array) -> Array:
     """y = r + gamma^n (min Q'(s', a') - alpha log pi(a'|s')). next_q: (critics, batch)."""
-    return batch.reward + batch.discount * (next_q.min(axis=0) - alpha * next_log_probability)
+    next_value = next_q.min(axis=0) - alpha * next_log_probability
+    return batch.reward + batch.discount * next_value
 
 
 def critic_loss(q: Array, target: Array, valid: Array) -> Array:
     """Equation 5, summed over the critics. q: (critics, batch)."""
-    return 0.5 * masked_mean(jnp.sum((q - target) ** 2, axis=0), valid)
+    squared_errors = jnp.sum((q - target) ** 2, axis=0)
+    return 0.5 * masked_mean(squared_errors, valid)
 
 
 def actor_loss(q: Array, log_probability: Array, alpha: Array, valid: Array) -> Array:
@@ -522,7 +554,8 @@ def temperature_loss(log_temperature: Array, entropy: Array, target: Array | flo
 
 
 def target_entropy(settings: Settings, env: Spaces, progress: Array) -> Array | float:
-    first, final = settings.initial_entropy_scale, settings.target_entropy_scale
+    first = settings.initial_entropy_scale
+    final = settings.target_entropy_scale
     scale = final if first is None else first + progress * (final - first)
     return -scale * env.action_size
 
@@ -530,8 +563,9 @@ def target_entropy(settings: Settings, env: Spaces, progress: Array) -> Array | 
 def learning_rates(settings: Settings, progress: Array) -> tuple[Array, Array]:
     """Return the actor's learning rate and the critics'."""
     factor = 1 - progress if settings.anneal_lr else jnp.ones_like(progress)
-    default = settings.learning_rate
-    return factor * (settings.policy_lr or default), factor * (settings.q_lr or default)
+    policy_lr = settings.policy_lr or settings.learning_rate
+    q_lr = settings.q_lr or settings.learning_rate
+    return factor * policy_lr, factor * q_lr
 
 
 ADAM = optax.scale_by_adam()
@@ -610,7 +644,8 @@ def normalise(settings: Settings, env: Spaces, agent: Agent, observation: Any) -
 
 def actor_features(env: Spaces, features: Senses) -> Array:
     visible = [features.images[index] for index in env.actor_images]
-    return jnp.concatenate([features.vector[..., env.actor_inputs], *visible], axis=-1)
+    vector = features.vector[..., env.actor_inputs]
+    return jnp.concatenate([vector, *visible], axis=-1)
 
 
 def policy(settings: Settings, env: Spaces, weights: Weights, features: Senses) -> Any:
@@ -632,7 +667,9 @@ def act(settings: Settings, env: Spaces, agent: Agent, observation: Any, key: An
     actions = policy(settings, env, agent.actor, features)
     if key is None:
         return jnp.tanh(actions.mean)
-    return actions.sample(jax.random.normal(key, actions.mean.shape))[0]
+    noise = jax.random.normal(key, actions.mean.shape)
+    action, _ = actions.sample(noise)
+    return action
 
 
 def is_warm(settings: Settings, env: Spaces, replay: Replay) -> Array:
@@ -644,7 +681,8 @@ def is_warm(settings: Settings, env: Spaces, replay: Replay) -> Array:
 def draw_noise(settings: Settings, env: Spaces, key: Array) -> Noise:
     """Draw noise for each step of a burst. One draw in k is to be held for k steps or more."""
     shape = (settings.num_steps, settings.num_envs)
-    steps = jnp.floor(jax.random.pareto(jax.random.fold_in(key, 1), 1.0, shape))
+    duration_key = jax.random.fold_in(key, 1)
+    steps = jnp.floor(jax.random.pareto(duration_key, 1.0, shape))
     value = jax.random.normal(key, (*shape, env.action_size))
     return Noise(value, jnp.minimum(steps, settings.noise_hold))
 
@@ -694,13 +732,15 @@ def collect(
         return (state, noise), (last, action, state.last)
 
     fresh = draw_noise(settings, env, noise_key)
-    (state, noise), (before, actions, steps) = jax.lax.scan(step, (state, learner.noise), fresh)
+    (state, noise), outputs = jax.lax.scan(step, (state, learner.noise), fresh)
+    before, actions, steps = outputs
     rewards = clip_reward(settings, before.reward)
     rows = Row(before.observation, rewards, before.terminated, before.valid, actions)
     learner = update_statistics(settings, env, learner, rows, steps.valid)
     if settings.her_goals:
         learner, rows = record_goals(env, learner, rows, before, steps)
-    replay = learner.replay.add(rows._replace(observation=env.newest_frame(rows.observation)))
+    frames = env.newest_frame(rows.observation)
+    replay = learner.replay.add(rows._replace(observation=frames))
     learner = learner._replace(replay=replay, key=key, has_policy=has_policy, noise=noise)
     return learner, state, Rollout(steps, was_warm)
 
@@ -733,12 +773,14 @@ def update_critics(
 
     def loss(critics: Weights) -> tuple[Array, Array]:
         q = q_values(settings, critics, encode(critics, batch.observation), batch.action)
-        return critic_loss(q, target, batch.valid), masked_mean(q.mean(axis=0), batch.valid)
+        mean_q = masked_mean(q.mean(axis=0), batch.valid)
+        return critic_loss(q, target, batch.valid), mean_q
 
     local = jax.value_and_grad(loss, has_aux=True)(agent.critics)
     (value, mean_q), gradients = env.mean_over_devices(local, batch.valid.sum())
-    optimiser, decay = learner.critic_optimiser, settings.weight_decay
-    critics, optimiser = gradient_step(agent.critics, gradients, optimiser, rate, decay)
+    critics, optimiser = gradient_step(
+        agent.critics, gradients, learner.critic_optimiser, rate, settings.weight_decay
+    )
     targets = optax.incremental_update(critics, agent.target_critics, settings.tau)
     agent = agent._replace(critics=critics, target_critics=targets)
     metrics = {"loss/critic": value, "loss/mean_q": mean_q}
@@ -759,16 +801,19 @@ def update_actor(
 
     local = jax.value_and_grad(loss, has_aux=True)(agent.actor)
     (value, entropy), gradients = env.mean_over_devices(local, batch.valid.sum())
-    optimiser, decay = learner.actor_optimiser, settings.weight_decay
-    actor, optimiser = gradient_step(agent.actor, gradients, optimiser, rate, decay)
-    learner = learner._replace(agent=agent._replace(actor=actor), actor_optimiser=optimiser)
+    actor, optimiser = gradient_step(
+        agent.actor, gradients, learner.actor_optimiser, rate, settings.weight_decay
+    )
+    agent = agent._replace(actor=actor)
+    learner = learner._replace(agent=agent, actor_optimiser=optimiser)
     return learner, {"loss/actor": value, "loss/entropy": entropy}
 
 
 def update_temperature(
     settings: Settings, rate: Array, learner: Learner, entropy: Array, target: Array | float
 ) -> tuple[Learner, Metrics]:
-    log_temperature, optimiser = learner.agent.log_temperature, learner.temperature_optimiser
+    log_temperature = learner.agent.log_temperature
+    optimiser = learner.temperature_optimiser
     loss = jax.value_and_grad(temperature_loss)
     value, gradient = loss(log_temperature, entropy, target)
     if settings.autotune:
@@ -790,7 +835,8 @@ def update(
     noises = jax.random.normal(noise_key, (delay + 1, size, env.action_size))
 
     for index in range(delay):
-        batch = jax.tree.map(operator.itemgetter(slice(index, None, delay)), samples)
+        share = slice(index, None, delay)
+        batch = jax.tree.map(operator.itemgetter(share), samples)
         learner, metrics = update_critics(settings, env, q_lr, learner, batch, noises[index])
     learner, actor_metrics = update_actor(settings, env, policy_lr, learner, batch, noises[-1])
     entropy = actor_metrics["loss/entropy"]
@@ -836,21 +882,25 @@ def init_hindsight(env: Spaces, learner: Learner) -> Learner:
         "--action-repeat. Give the task those, or give --her-goals 0.",
     )
     rows = learner.replay.rows
-    replay = learner.replay._replace(rows=rows._replace(age=jnp.zeros_like(rows.reward)))
+    rows = rows._replace(age=jnp.zeros_like(rows.reward))
+    replay = learner.replay._replace(rows=rows)
     return learner._replace(replay=replay, ends_at_goal=jnp.float32(0))
 
 
 def goals_in(env: Spaces, observation: Any) -> tuple[Array, Array]:
     """Return the achieved goal and the desired goal of observations."""
     vector = env.split(observation).vector
-    return vector[..., env.layout["achieved_goal"]], vector[..., env.layout["desired_goal"]]
+    achieved = vector[..., env.layout["achieved_goal"]]
+    desired = vector[..., env.layout["desired_goal"]]
+    return achieved, desired
 
 
 def with_goal(env: Spaces, observation: Any, goal: Array) -> Senses:
     """Replace the desired goal in each frame of these observations."""
     vector, images = env.split(observation)
     frames = vector.reshape(*goal.shape[:-1], env.frames, -1)
-    frames = frames.at[..., env.layout["desired_goal"]].set(goal[..., None, :])
+    desired = env.layout["desired_goal"]
+    frames = frames.at[..., desired].set(goal[..., None, :])
     return Senses(frames.reshape(vector.shape), images)
 
 
@@ -873,13 +923,18 @@ def relabel(
     settings: Settings, env: Simulator, learner: Learner, windows: Windows, real: Batch, key: Array
 ) -> Batch:
     """Give most windows a goal that their episode achieved later on: the strategy "future"."""
-    replay, places, envs = learner.replay, windows.places, windows.envs
+    replay = learner.replay
+    places = windows.places
+    envs = windows.envs
     future_key, choice_key = jax.random.split(key)
-    ahead = jax.random.randint(future_key, envs.shape, 1, steps_left(replay, places[0], envs) + 1)
-    goal, _ = goals_in(env, replay.observations((places[0] + ahead) % replay.capacity, envs))
+    horizon = steps_left(replay, places[0], envs)
+    ahead = jax.random.randint(future_key, envs.shape, 1, horizon + 1)
+    future = (places[0] + ahead) % replay.capacity
+    goal, _ = goals_in(env, replay.observations(future, envs))
     achieved, desired = goals_in(env, replay.observations(places, envs))
 
-    reward, is_reached = env.judge(achieved[1:], jnp.broadcast_to(goal, achieved[1:].shape))
+    goal_at_each_step = jnp.broadcast_to(goal, achieved[1:].shape)
+    reward, is_reached = env.judge(achieved[1:], goal_at_each_step)
     _, was_reached = env.judge(achieved[1:], desired[:-1])
     has_failed = windows.terminated & ~was_reached  # as by a fall, which no goal would change
     ends_at_goal = jnp.asarray(learner.ends_at_goal) > 0  # Only real steps can show that.
@@ -895,7 +950,8 @@ def relabel(
         observation=env.split(real.observation), next_observation=env.split(real.next_observation)
     )
     fraction = settings.her_goals / (settings.her_goals + 1)
-    return select(jax.random.bernoulli(choice_key, fraction, envs.shape), batch, real)
+    is_relabelled = jax.random.bernoulli(choice_key, fraction, envs.shape)
+    return select(is_relabelled, batch, real)
 
 
 def record_goals(
@@ -907,16 +963,20 @@ def record_goals(
     """
     seen = before.observation
     achieved, _ = goals_in(env, steps.observation)
-    _, is_reached = env.judge(achieved, goals_in(env, seen)[1])
-    votes = jnp.sum(jnp.where(steps.terminated, 1.0, -1.0), where=is_reached & steps.valid)
+    _, desired = goals_in(env, seen)
+    _, is_reached = env.judge(achieved, desired)
+    votes = jnp.where(steps.terminated, 1.0, -1.0)
+    votes = jnp.sum(votes, where=is_reached & steps.valid)
 
-    agent, scale = learner.agent, learner.agent.reward_scale
+    agent = learner.agent
+    scale = agent.reward_scale
     vectors = with_goal(env, seen, achieved).vector
     agent = agent._replace(
         observation_moments=agent.observation_moments.update(vectors, steps.valid)
     )
     if scale:  # The real rewards may all have been 0 so far.
-        prize = env.max_over_devices(abs(env.judge(achieved[0], achieved[0])[0]).max())
+        reward_at_goal, _ = env.judge(achieved[0], achieved[0])
+        prize = env.max_over_devices(abs(reward_at_goal).max())
         agent = agent._replace(
             reward_scale=scale._replace(largest=jnp.maximum(scale.largest, 5 * prize))
         )
@@ -937,13 +997,14 @@ class Encoders(nn.Module):
         encodings = []
         for features in images:
             features = tiles(features, size=4) / 255.0 - 0.5
-            features = nn.relu(nn.Dense(16, kernel_init=scaled_uniform(2**0.5))(features))
+            features = nn.Dense(16, kernel_init=scaled_uniform(2**0.5))(features)
+            features = nn.relu(features)
             for stride in (2, 1):
                 features = patches(features, size=3, stride=stride)
-                features = nn.relu(nn.Dense(32, kernel_init=scaled_uniform(2**0.5))(features))
-            features = nn.Dense(50, kernel_init=scaled_uniform(1.0))(
-                features.reshape(len(features), -1)
-            )
+                features = nn.Dense(32, kernel_init=scaled_uniform(2**0.5))(features)
+                features = nn.relu(features)
+            features = features.reshape(len(features), -1)
+            features = nn.Dense(50, kernel_init=scaled_uniform(1.0))(features)
             encodings.append(jnp.tanh(nn.LayerNorm()(features)))
         return tuple(encodings)
 
@@ -964,7 +1025,8 @@ def augment(settings: Settings, batch: Batch, keys: list[Array]) -> Batch:
     """Shift the images at both ends of each transition."""
 
     def shift(senses: Senses, key: Array) -> Senses:
-        return Senses(senses.vector, shift_at_random(senses.images, settings.image_shift, key))
+        images = shift_at_random(senses.images, settings.image_shift, key)
+        return Senses(senses.vector, images)
 
     return batch._replace(
         observation=shift(batch.observation, keys[0]),
@@ -977,19 +1039,24 @@ def shift_at_random(images: tuple[Array, ...], limit: int, key: Array) -> tuple[
 
     def shift(image: Array, key: Array) -> Array:
         down, right = jax.random.randint(key, (2,), -limit, limit + 1)
-        image = image.take(jnp.arange(image.shape[0]) + down, axis=0, mode="clip")
-        return image.take(jnp.arange(image.shape[1]) + right, axis=1, mode="clip")
+        rows = jnp.arange(image.shape[0]) + down
+        columns = jnp.arange(image.shape[1]) + right
+        image = image.take(rows, axis=0, mode="clip")
+        return image.take(columns, axis=1, mode="clip")
 
-    return tuple(
-        jax.vmap(shift)(batch, jax.random.split(jax.random.fold_in(key, camera), len(batch)))
-        for camera, batch in enumerate(images)
-    )
+    shifted = []
+    for camera, batch in enumerate(images):
+        camera_key = jax.random.fold_in(key, camera)
+        keys = jax.random.split(camera_key, len(batch))
+        shifted.append(jax.vmap(shift)(batch, keys))
+    return tuple(shifted)
 
 
 def tiles(images: Array, size: int) -> Array:
     """Cut patches that do not overlap, which takes half the time of `patches`."""
     batch, height, width, _ = images.shape
-    rows, columns = height // size, width // size
+    rows = height // size
+    columns = width // size
     covered = images[:, : rows * size, : columns * size]
     squares = covered.reshape(batch, rows, size, columns, -1).swapaxes(2, 3)
     return squares.reshape(batch, rows, columns, -1)
@@ -998,8 +1065,10 @@ def tiles(images: Array, size: int) -> Array:
 def patches(images: Array, size: int, stride: int) -> Array:
     """Cut patches, on which a Dense layer is a convolution. In a loop, XLA's is slow on a CPU."""
     height, width = (length - size + 1 for length in images.shape[1:3])
-    rows = jnp.stack([images[:, y : y + height : stride] for y in range(size)], axis=3)
-    squares = jnp.stack([rows[:, :, x : x + width : stride] for x in range(size)], axis=4)
+    shifted = [images[:, y : y + height : stride] for y in range(size)]
+    rows = jnp.stack(shifted, axis=3)
+    shifted = [rows[:, :, x : x + width : stride] for x in range(size)]
+    squares = jnp.stack(shifted, axis=4)
     return squares.reshape(*squares.shape[:3], -1)
 
 
@@ -1012,7 +1081,8 @@ def repeat_if(
     A loop of fixed length spares a GPU from asking the host whether to go on. The replay buffer,
     which `step` only reads, stays outside the loop and the condition, where it could be copied.
     """
-    replay, learner = learner.replay, learner._replace(replay=None)
+    replay = learner.replay
+    learner = learner._replace(replay=None)
 
     @jax.jit
     def once(learner: Any, _: None) -> tuple[Learner, Metrics]:
@@ -1023,7 +1093,8 @@ def repeat_if(
         learner, metrics = jax.lax.scan(once, learner, length=times)
         return learner, jax.tree.map(lambda values: values[-1], metrics)
 
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(once, learner, None)[1])
+    _, metric_shapes = jax.eval_shape(once, learner, None)
+    nothing = jax.tree.map(jnp.zeros_like, metric_shapes)
     learner, metrics = jax.lax.cond(condition, repeat, lambda learner: (learner, nothing), learner)
     return learner._replace(replay=replay), metrics
 
@@ -1033,10 +1104,12 @@ def free_memory(gpus: int) -> int:
     if stats := jax.devices()[0].memory_stats():
         return gpus * (stats["bytes_limit"] - stats["bytes_in_use"])
     free = psutil.virtual_memory().available
-    if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+    cap, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if cap != resource.RLIM_INFINITY:
         free = min(free, cap - psutil.Process().memory_info().vms)
     with contextlib.suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        container_limit = Path("/sys/fs/cgroup/memory.max").read_text()
+        free = min(free, int(container_limit))
     return free
 
 
@@ -1199,8 +1272,11 @@ def summarise(env: Any, learner: Any, before: TimeStep, steps: TimeStep, metrics
     for name, value in metrics.items():
         is_number = np.shape(value) == () and not isinstance(value, dict)
         require(is_number, f"The metric {name} is not a single number. Log a mean, or each part.")
-    observations = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), steps.observation)
-    gap = math.ceil(steps.valid.size / (16 if env.image_shapes else 256))
+    flatten = partial(jax.lax.collapse, start_dimension=0, stop_dimension=2)
+    observations = jax.tree.map(flatten, steps.observation)
+    sample_size = 16 if env.image_shapes else 256
+    gap = math.ceil(steps.valid.size / sample_size)
+    learner_values, _ = ravel_pytree(without_replay(learner))
     return Summary(
         steps=steps.valid.size,
         game_over=steps.game_over,
@@ -1208,7 +1284,7 @@ def summarise(env: Any, learner: Any, before: TimeStep, steps: TimeStep, metrics
         findings=env.inspect(steps, before),
         mean_reward=masked_mean(steps.reward, steps.valid),
         metrics=metrics,
-        is_finite=jnp.isfinite(ravel_pytree(without_replay(learner))[0]).all(),
+        is_finite=jnp.isfinite(learner_values).all(),
         observations=jax.tree.map(lambda array: array[::gap], observations),
     )
 
@@ -1217,8 +1293,9 @@ def jit(function: Callable, **options: Any) -> Any:
     """On a CPU, level 1 gives code as fast as the default's, and compiles a quarter faster."""
     option = "xla_backend_optimization_level"
     is_ours = jax.default_backend() == "cpu" and option not in os.environ.get("XLA_FLAGS", "")
-    extra = options.pop("compiler_options", {})
-    return jax.jit(function, compiler_options=({option: 1} if is_ours else {}) | extra, **options)
+    compiler_options = {option: 1} if is_ours else {}
+    compiler_options |= options.pop("compiler_options", {})
+    return jax.jit(function, compiler_options=compiler_options, **options)
 
 
 def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> Callable:
@@ -1236,16 +1313,19 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
     # An `iterate` that does more than `plain` is compiled as a whole, so that no edit is ignored.
     bytecode = operator.attrgetter("__code__.co_code", "__code__.co_names")
     if not inspect.isfunction(iterate) or bytecode(iterate) != bytecode(plain):
-        return jit(whole, donate_argnums=0).lower(learner, state, np.float32(0)).compile()
+        lowered = jit(whole, donate_argnums=0).lower(learner, state, np.float32(0))
+        return lowered.compile()
 
     def second_half(learner: Any, before: TimeStep, rollout: Any, progress: Array) -> tuple:
         learner, metrics = learn(flags, env, learner, rollout, progress)
         return learner, summarise(env, learner, before, rollout.steps, metrics)
 
     with ThreadPoolExecutor(1) as helper:
-        lowered = jit(partial(collect, flags, env), donate_argnums=0).lower(learner, state)
+        first_half = partial(collect, flags, env)
+        lowered = jit(first_half, donate_argnums=0).lower(learner, state)
         first = helper.submit(lowered.compile)
-        inputs = (learner, state.last, lowered.out_info[-1], np.float32(0))
+        rollout = lowered.out_info[-1]
+        inputs = (learner, state.last, rollout, np.float32(0))
         second = jit(second_half, donate_argnums=0).lower(*inputs).compile()
 
     def iteration(learner: Any, state: EnvState, progress: Array) -> tuple:
@@ -1293,7 +1373,8 @@ def log(text: str, stream: TextIO | None = None) -> None:
         tqdm.write(text, stream)
         stream.flush()
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, stream.fileno())
         STOP.request(signal.SIGPIPE)
 
 
@@ -1318,7 +1399,8 @@ class StopRequest:
             for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
                 number = signal.Signals[name]
                 if name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as with nohup
-                    stack.callback(signal.signal, number, signal.signal(number, self.request))
+                    earlier_handler = signal.signal(number, self.request)
+                    stack.callback(signal.signal, number, earlier_handler)
             yield
 
 
@@ -1346,7 +1428,8 @@ def parse_time(text: str) -> float:
     if not re.fullmatch(f"(?:{part})+", text):
         return float(text)
     seconds = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
-    return sum(float(number) * seconds[unit[0]] for number, unit in re.findall(part, text))
+    parts = re.findall(part, text)
+    return sum(float(number) * seconds[unit[0]] for number, unit in parts)
 
 
 def parse_json(text: str) -> Any:
@@ -1428,10 +1511,13 @@ def parse_arguments(arguments: Sequence[str], **groups: type) -> dict[str, Any]:
     config = [tyro.conf.OmitArgPrefixes]
     parsed: Any = tyro.cli(command, args=arguments, description=__doc__, config=config)
     words = {word.partition("=")[0].replace("_", "-") for word in arguments}
-    values = {name: value for group in vars(parsed).values() for name, value in vars(group).items()}
+    values: dict[str, Any] = {}
+    for group in vars(parsed).values():
+        values |= vars(group)
     given = {}
     for name, value in values.items():
-        for part in value if isinstance(value, tuple | list) else [value]:
+        parts = value if isinstance(value, tuple | list) else [value]
+        for part in parts:
             require(not isinstance(part, ValueError), f"{as_flag(name)}: {part}.")
         if words & {as_flag(name), as_flag(f"no_{name}")}:
             given[name] = value
@@ -1442,7 +1528,8 @@ def with_stored_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Add the settings of the run that is resumed, watched or started from."""
     path = given.get("resume") or given.get("init_from")
     require(not (path and given.get("watch")), "Give only one of --resume, --watch, --init-from.")
-    if not (path := path or given.get("watch")):
+    path = path or given.get("watch")
+    if not path:
         return given
     stored = read_flags(Path(path), is_resumed=bool(given.get("resume")))
     task = {"env_id", "env_backend", "env_kwargs"}
@@ -1452,10 +1539,13 @@ def with_stored_settings(given: dict[str, Any]) -> dict[str, Any]:
         fixed |= {*vars(Settings()), *task, "action_repeat", "train_max_episode_steps"}
         fixed |= {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
     elif given.get("watch"):
-        inherited -= {"device", "checkpoint", *([] if stored.eval_episodes else ["eval_episodes"])}
+        inherited -= {"device", "checkpoint"}
+        if not stored.eval_episodes:
+            inherited.remove("eval_episodes")
     else:
-        is_same_task = given.get("env_id", stored.env_id) == stored.env_id
-        inherited = {*fixed, "action_repeat", *(task if is_same_task else [])}
+        inherited = {*fixed, "action_repeat"}
+        if given.get("env_id", stored.env_id) == stored.env_id:
+            inherited |= task
         fixed -= set(getattr(stored, "free_to_retrain", list)())
     for name in sorted(fixed & given.keys()):
         is_same = as_stored(given[name]) == getattr(stored, name)
@@ -1470,7 +1560,8 @@ def as_stored(value: Any) -> Any:
 def select_device(flags: Flags) -> None:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
-    if platforms := "cpu" if flags.device == "cpu" else os.environ.get("JAX_PLATFORMS"):
+    platforms = "cpu" if flags.device == "cpu" else os.environ.get("JAX_PLATFORMS")
+    if platforms:
         jax.config.update("jax_platforms", platforms if "cpu" in platforms else f"{platforms},cpu")
     if flags.device == "gpu" or platforms == "cuda":
         has_gpu = jax.default_backend() == "gpu"
@@ -1507,7 +1598,9 @@ def resolve_flags(arguments: Sequence[str]) -> Flags:
     require(task.env_backend in ("auto", "envpool"), INSTALL_JITRL)
     select_device(task)
     with contextlib.closing(make_source(task, seed=0)) as env:
-        words = {task.env_id, "envpool", *env.family, *(["images"] if env.has_images else [])}
+        words = {task.env_id, "envpool", *env.family}
+    if env.has_images:
+        words.add("images")
     if re.match(COARSE_TASKS, f"{env.family[-1]} {task.env_id}"):
         words.add("coarse")
     require_faithful_task(task)
@@ -1541,7 +1634,8 @@ def import_envpool() -> Any:
 
 
 def require_faithful_task(flags: Flags) -> None:
-    version = [int(part) for part in re.findall(r"\d+", importlib.metadata.version("envpool"))]
+    installed = importlib.metadata.version("envpool")
+    version = [int(part) for part in re.findall(r"\d+", installed)]
     is_other_task = not flags.env_id.startswith("Finger")
     require(
         version >= [1, 2, 7] or flags.resume or flags.watch or is_other_task,
@@ -1569,7 +1663,8 @@ class EnvPool:
         self.family = specs[flags.env_id][0].split(".")[1:]  # such as ["mujoco", "dmc"]
 
         threads = min(count_cores(), flags.num_envs)
-        options = dict(num_envs=flags.num_envs, seed=seed, num_threads=threads) | flags.env_kwargs
+        options = dict(num_envs=flags.num_envs, seed=seed, num_threads=threads)
+        options |= flags.env_kwargs
         if flags.train_max_episode_steps:
             options["max_episode_steps"] = flags.train_max_episode_steps
         try:
@@ -1599,7 +1694,9 @@ class EnvPool:
         self.layout = {}
         start = 0
         for key, part in sorted(getattr(seen, "spaces", {}).items()):
-            self.layout[key] = slice(start, start := start + spaces.flatdim(part))
+            end = start + spaces.flatdim(part)
+            self.layout[key] = slice(start, end)
+            start = end
 
         actions = self.action_space
         self.action_size = math.prod(actions.shape)
@@ -1622,7 +1719,8 @@ class EnvPool:
         seen = f"an image of {seen} through the CNN" if self.has_images else f"a vector of {seen}"
         limit = self.envs.config["max_episode_steps"]
         ending = "no episode limit" if limit == 2**31 - 1 else f"an episode limit of {limit}"
-        return f"{seen}, actions in {' '.join(str(self.action_space).split()):.100}, {ending}"
+        actions = " ".join(str(self.action_space).split())
+        return f"{seen}, actions in {actions:.100}, {ending}"
 
     def encode(self, observation: Any) -> Any:
         """Turn a batch of envpool's observations into the networks' inputs."""
@@ -1631,22 +1729,30 @@ class EnvPool:
         if isinstance(self.observation_space, spaces.Discrete):
             return jax.nn.one_hot(observation.ravel(), self.observation_shape[0])
         parts = jax.tree.leaves(observation)  # A Dict's come in the order of its sorted keys.
-        return jnp.hstack([part.reshape(len(part), -1) for part in parts], dtype="float32")
+        vectors = [part.reshape(len(part), -1) for part in parts]
+        return jnp.hstack(vectors, dtype="float32")
 
     def decode(self, action: Array) -> Array:
         """Turn indices, or numbers from -1 to 1, into a batch of envpool's actions."""
         if self.action_choices is not None:
             return jnp.clip(action[:, 0], 0, self.action_choices[0] - 1)
-        low, high = self.action_space.low, self.action_space.high
-        return jnp.clip((high + low) / 2 + (high - low) / 2 * action, low, high)
+        low = self.action_space.low
+        high = self.action_space.high
+        centre = (high + low) / 2
+        radius = (high - low) / 2
+        return jnp.clip(centre + radius * action, low, high)
 
     def split(self, observation: Any) -> Senses:
-        if self.has_images and not isinstance(observation, Senses):
-            return Senses(np.zeros((*observation.shape[:-3], 0), "float32"), (observation,))
-        return observation if isinstance(observation, Senses) else Senses(observation, ())
+        if isinstance(observation, Senses):
+            return observation
+        if not self.has_images:
+            return Senses(observation, images=())
+        no_vector = np.zeros((*observation.shape[:-3], 0), "float32")
+        return Senses(no_vector, images=(observation,))
 
     def zeros(self, batch: tuple[int, ...]) -> np.ndarray:
-        return np.zeros(batch + self.observation_shape, "uint8" if self.has_images else "float32")
+        dtype = "uint8" if self.has_images else "float32"
+        return np.zeros(batch + self.observation_shape, dtype)
 
     def newest_frame(self, observation: Any) -> Any:
         return observation
@@ -1659,7 +1765,8 @@ class EnvPool:
 
     def reset(self, seed: int | None = None) -> EnvState:
         """Start new episodes. envpool took its seed when it was made."""
-        observation = jax.jit(self.encode)(self.envs.reset()[0])
+        observation, _ = self.envs.reset()
+        observation = jax.jit(self.encode)(observation)
         zeros: Any = np.zeros(self.flags.num_envs, "float32")
         never = zeros.astype(bool)
         report = {"return": zeros, "length": zeros}
@@ -1670,16 +1777,21 @@ class EnvPool:
         """Step all environments, or only some. XLA cannot leave one out, so then Python does."""
         dtype = self.action_space.dtype if self.action_space.dtype.kind == "f" else "int32"
 
+        def to_32_bits(array: Array) -> Array:
+            return array.astype(array.dtype.name.replace("64", "32"))
+
         def step_all() -> tuple:
             with jax.enable_x64(True):
                 result = self.xla_step(handle, action.astype(dtype))
-                return jax.tree.map(lambda x: x.astype(x.dtype.name.replace("64", "32")), result)
+                return jax.tree.map(to_32_bits, result)
 
         def on_host(handle: Array, action: Array, active: Array) -> tuple:
             result = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes[1])
-            if (ids := np.flatnonzero(active).astype("int32")).size:
+            ids = np.flatnonzero(active).astype("int32")
+            if ids.size:
                 rows = self.envs.step(np.asarray(action, dtype)[ids], ids)
-                for array, part in zip(jax.tree.leaves(result), jax.tree.leaves(rows), strict=True):
+                arrays = jax.tree.leaves(result)
+                for array, part in zip(arrays, jax.tree.leaves(rows), strict=True):
                     array[ids] = part
             return handle, result
 
@@ -1720,9 +1832,11 @@ class EnvPool:
         if self.flags.action_repeat > 1:
             handle, step = jax.lax.fori_loop(1, self.flags.action_repeat, repeat, (handle, step))
 
-        so_far = (last.report["return"], last.report["length"], remainder)
-        total, length, remainder = (jnp.where(last.game_over, 0, value) for value in so_far)
-        total, remainder = kahan_add(total, remainder, jnp.where(valid, step.report["return"], 0))
+        total = jnp.where(last.game_over, 0, last.report["return"])
+        length = jnp.where(last.game_over, 0, last.report["length"])
+        remainder = jnp.where(last.game_over, 0, remainder)
+        gain = jnp.where(valid, step.report["return"], 0)
+        total, remainder = kahan_add(total, remainder, gain)
         step = step._replace(
             reward=jnp.where(valid, step.reward, 0),
             terminated=step.terminated & valid,
@@ -1735,7 +1849,10 @@ class EnvPool:
 
     def inspect(self, steps: TimeStep, before: TimeStep | None = None) -> dict[str, Array]:
         """Reduce a rollout, on the device, to the few numbers that `check` needs."""
-        return {"observation": abs(steps.observation).sum(), "reward": abs(steps.reward).sum()}
+        return {
+            "observation": abs(steps.observation).sum(),
+            "reward": abs(steps.reward).sum(),
+        }
 
     def check(self, findings: dict[str, Any], when: str) -> None:
         for name, size in findings.items():
@@ -1753,7 +1870,9 @@ class EnvPool:
 
 
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def make_source(flags: Flags, seed: int) -> EnvPool:
@@ -1765,7 +1884,8 @@ def make_source(flags: Flags, seed: int) -> EnvPool:
 
 
 def make_env(flags: Flags, seed: int) -> Any:
-    return seams().wrap_env(seams().make_source(flags, seed))
+    source = seams().make_source(flags, seed)
+    return seams().wrap_env(source)
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
@@ -1778,7 +1898,9 @@ def make_evaluation_env(flags: Flags, run: Run | None = None) -> Any:
 
 
 def fresh_memory(flags: Flags, env: Any, size: int) -> Any:
-    return globals()["init_memory"](flags, env, size) if "act_with_memory" in globals() else None
+    if "act_with_memory" not in globals():
+        return None
+    return globals()["init_memory"](flags, env, size)
 
 
 def policy_step(flags: Flags, env: Any, agent: Any, memory: Any, *inputs: Any, **mask: Any) -> Any:
@@ -1795,7 +1917,8 @@ def play_steps(env: Any, agent: Any, state: EnvState, memory: Any, seeds: Array)
     def step(carry: tuple[EnvState, Any], seed: Array) -> tuple[Any, TimeStep]:
         state, memory = carry
         last = state.last
-        memory = select(last.valid, memory, fresh_memory(flags, env, flags.num_envs))
+        fresh = fresh_memory(flags, env, flags.num_envs)
+        memory = select(last.valid, memory, fresh)
         key = [jax.random.PRNGKey(seed)] if flags.eval_sample else []
         mask = {} if last.action_mask is None else {"action_mask": last.action_mask}
         action, memory = policy_step(flags, env, agent, memory, last.observation, *key, **mask)
@@ -1811,7 +1934,8 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
     agent = jax.device_put(jax.device_get(agent))  # onto one device
     play = env.compile_evaluation(partial(play_steps, env))
     # Each environment plays a fixed share of the episodes, or short ones would be favoured.
-    remaining = np.bincount(np.arange(flags.eval_episodes) % env.flags.num_envs)
+    players = np.arange(flags.eval_episodes) % env.flags.num_envs
+    remaining = np.bincount(players)
     is_playing = np.zeros(len(remaining), bool)
     random = np.random.default_rng(flags.seed)
     episodes: list[Metrics] = []
@@ -1837,18 +1961,23 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
         if time.monotonic() > next_message:
             next_message = time.monotonic() + 10
             log(f"evaluating: {len(episodes)} of {flags.eval_episodes} episodes")
-    return [episode["return"] for episode in episodes], score_episodes(env, episodes, step)
+    returns = [episode["return"] for episode in episodes]
+    return returns, score_episodes(env, episodes, step)
 
 
 def score_episodes(env: Any, episodes: list[Metrics], step: int) -> Metrics:
     """Print the mean return of an evaluation's episodes, and compute all their metrics."""
-    reports = {key: np.array([episode[key] for episode in episodes]) for key in episodes[0]}
+    reports = {}
+    for key in episodes[0]:
+        reports[key] = np.array([episode[key] for episode in episodes])
     returns = reports["return"]
     metrics = env.average_episodes(reports)
     metrics["return_std"] = returns.std()
-    metrics["return_worst_tenth"] = np.sort(returns)[: math.ceil(len(returns) / 10)].mean()
+    tenth = math.ceil(len(returns) / 10)
+    metrics["return_worst_tenth"] = np.sort(returns)[:tenth].mean()
     line = f"return {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes"
-    if cut := int(reports["is_cut"].sum()):
+    cut = int(reports["is_cut"].sum())
+    if cut:
         metrics["cut_episodes"] = cut
         line += f", {cut} of them cut at --eval-max-episode-steps"
     log(f"step {step:,}: {line}")
@@ -1902,15 +2031,18 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_flags(folder: Path, is_resumed: bool = False) -> Flags:
     """Read a run's settings. Unless it is resumed, those that only its own file has are dropped."""
     config = read_json(folder / "config.json")
-    is_sound = {"algorithm", "format"} <= config.keys() and type(config.get("settings")) is dict
+    has_settings = isinstance(config.get("settings"), dict)
+    is_sound = has_settings and {"algorithm", "format"} <= config.keys()
     require(is_sound, f"{folder} holds no run: its config.json is missing or damaged.")
     require(config["algorithm"] == ALGORITHM, f"Use {config['algorithm']}.py for {folder}.")
     require(config["format"] == FORMAT, f"{folder} has a newer format. Upgrade this file.")
     stored = LEGACY | seams().read_settings(folder, config) | {"resume": None}
     known = vars(seams().Flags()).keys() & stored.keys()
-    unknown = sorted(set(config.get("own_settings", [])) - known) if is_resumed else []
+    needed = config.get("own_settings", []) if is_resumed else []
+    unknown = sorted(set(needed) - known)
     require(not unknown, f"{folder} has the settings {unknown}. {OTHER_FILE}, {folder}/script.py.")
-    return seams().Flags(**{name: as_stored(stored[name]) for name in known})
+    settings = {name: as_stored(stored[name]) for name in known}
+    return seams().Flags(**settings)
 
 
 @dataclasses.dataclass
@@ -1926,7 +2058,9 @@ class Counters:
 
 
 def without_replay(learner: Any) -> dict[str, Any]:
-    return {name: value for name, value in learner._asdict().items() if name != "replay"}
+    fields = learner._asdict()
+    fields.pop("replay", None)
+    return fields
 
 
 def arrays_by_path(tree: dict[str, Any]) -> dict[str, Any]:
@@ -1943,8 +2077,9 @@ def step_of(checkpoint: Path) -> int:
 
 
 def write_checkpoint(path: Path, tree: dict[str, Any], counters: Counters) -> None:
+    progress = json.dumps(vars(counters))
     with atomic_file(path) as file:
-        np.savez(file, progress=json.dumps(vars(counters)), **arrays_by_path(tree))
+        np.savez(file, progress=progress, **arrays_by_path(tree))
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], Counters] | None:
@@ -1952,8 +2087,10 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], Counters] | None:
     try:
         with path.open("rb") as file, np.load(file) as archive:
             require(not archive.zip.testzip(), "a checksum differs")
-            arrays = {name: archive[name] for name in archive if name.split("/")[0] != "replay"}
-        return arrays, Counters(**json.loads(str(arrays.pop("progress"))))
+            names = [name for name in archive if name.split("/")[0] != "replay"]
+            arrays = {name: archive[name] for name in names}
+        progress = json.loads(str(arrays.pop("progress")))
+        return arrays, Counters(**progress)
     except Exception as error:  # A damaged archive raises errors of many kinds.
         log(f"warning: {path.resolve()} is damaged or missing ({error}).", sys.stderr)
         return None
@@ -1968,30 +2105,34 @@ def probe_actions(flags: Flags, env: Any, agent: Any, observations: Any) -> Arra
         return memory, actions[0]
 
     with jax.default_matmul_precision("highest"):
-        if (memory := fresh_memory(flags, env, 1)) is not None:
+        memory = fresh_memory(flags, env, 1)
+        if memory is not None:
             return jax.lax.scan(step, memory, observations)[1]
         return policy_step(flags, env, agent, None, observations)[0]
 
 
 def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional: dict) -> Any:
     """Load the first sound checkpoint as a tree like `template`, if it acts as in training."""
-    checkpoint: Any = next(filter(None, map(read_checkpoint, paths)), None)
+    checkpoints = map(read_checkpoint, paths)
+    checkpoint: Any = next(filter(None, checkpoints), None)
     require(checkpoint, f"{folder} has no older checkpoint. Restore the damaged, or delete it.")
     arrays = arrays_by_path(optional) | seams().on_load(folder, *checkpoint, env)
     advice = f"{OTHER_FILE}, {folder}/script.py."
 
     def fill(template: dict[str, Any]) -> dict[str, Any]:
-        leaves = [arrays[name] for name in arrays_by_path(template)]
-        return jax.tree.unflatten(jax.tree.structure(template), map(jnp.array, leaves))
+        leaves = [jnp.array(arrays[name]) for name in arrays_by_path(template)]
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
     for name, like in arrays_by_path(template).items():
         fits = name in arrays and arrays[name].shape == like.shape
         require(fits, f"{folder} does not fit this network: no {name} of {like.shape}. {advice}")
     restored = fill(template)
-    if (expected := arrays.get("probe/actions")) is not None:
+    expected = arrays.get("probe/actions")
+    if expected is not None:
         (observations,) = fill({"probe/observations": env.zeros(())}).values()
         probe = jax.jit(partial(probe_actions, read_flags(folder), env))
-        errors = abs(np.asarray(probe(restored["agent"], observations)) - expected)
+        actions = np.asarray(probe(restored["agent"], observations))
+        errors = abs(actions - expected)
         # Rounding moves a number a little, and can tip a rare choice between near equals.
         tolerance = 2e-4 + 0.005 * abs(expected).max() if env.action_choices is None else 0
         is_same = np.mean(errors <= tolerance) > 0.99
@@ -2011,7 +2152,8 @@ def load_agent(folder: Path, flags: Flags, env: Any) -> tuple[Any, Counters]:
 def filled_rows(buffer: Array) -> np.ndarray:
     """Leave out the rows of zeros at the end of a replay buffer's array."""
     rows = np.asarray(buffer)
-    filled = np.flatnonzero(rows.any(axis=tuple(range(1, rows.ndim))))
+    other_axes = tuple(range(1, rows.ndim))
+    filled = np.flatnonzero(rows.any(axis=other_axes))
     return rows[: filled.max(initial=0) + 1] if rows.ndim else rows
 
 
@@ -2028,13 +2170,15 @@ def load_replay(path: Path, empty: Any) -> Any:
             np.lib.format.read_magic(file)
             shape, _, _ = np.lib.format.read_array_header_1_0(file)
             start = 0
-            while piece := file.read(256 * math.prod(shape[1:]) * buffer.itemsize):
+            row_bytes = math.prod(shape[1:]) * buffer.itemsize
+            while piece := file.read(256 * row_bytes):
                 rows = np.frombuffer(piece, buffer.dtype).reshape(-1, *shape[1:])
                 buffer = put_rows(buffer, rows, start).block_until_ready()
                 start += len(rows)
         return buffer
 
-    buffers = [refill(name, buffer) for name, buffer in arrays_by_path({"replay": empty}).items()]
+    by_name = arrays_by_path({"replay": empty})
+    buffers = [refill(name, buffer) for name, buffer in by_name.items()]
     return jax.tree.unflatten(jax.tree.structure(empty), buffers)
 
 
@@ -2064,7 +2208,8 @@ class Logger:
         with atomic_file(self.path) as file:
             for number, line in enumerate(lines, 1):
                 try:
-                    if (row := json.loads(line))["step"] <= step:
+                    row = json.loads(line)
+                    if row["step"] <= step:
                         self.last_row = row
                         file.write(f"{json.dumps(row)}\n".encode())
                 except (ValueError, LookupError, TypeError, RecursionError):
@@ -2078,9 +2223,18 @@ class Logger:
         """Log online, or else offline. Send no command line, path, host or git remote."""
         import wandb  # This takes a second, so only --track pays for it.
 
-        private: Any = dict(console="off", host="", program=ALGORITHM, x_save_requirements=False)
-        private |= dict(disable_git=True, disable_code=True, disable_job_creation=True)
-        private |= dict(x_disable_meta=True, x_disable_stats=True, x_disable_machine_info=True)
+        private: dict[str, Any] = {
+            "console": "off",
+            "host": "",
+            "program": ALGORITHM,
+            "disable_git": True,
+            "disable_code": True,
+            "disable_job_creation": True,
+            "x_disable_meta": True,
+            "x_disable_stats": True,
+            "x_disable_machine_info": True,
+            "x_save_requirements": False,
+        }
         for mode in (None, "offline"):
             with warn_on_error("W&B"):
                 self.wandb = wandb.init(
@@ -2100,7 +2254,8 @@ class Logger:
                 return
 
     def write_event(self, **fields: Any) -> None:
-        self.events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        event = Event(wall_time=time.time(), **fields)
+        self.events.write(event.SerializeToString())
         self.events._writer.flush()  # The public `flush` would sync the disk at every row.
 
     def write(self, counters: Counters, metrics: Metrics) -> None:
@@ -2109,7 +2264,8 @@ class Logger:
         row = {"step": counters.step, "time": round(counters.seconds, 3)} | finite
         with self.path.open("ab") as file:
             if self.last_row.get("step") == counters.step:
-                file.truncate(file.tell() - len(json.dumps(self.last_row)) - 1)
+                last_line = f"{json.dumps(self.last_row)}\n"
+                file.truncate(file.tell() - len(last_line))
                 row = self.last_row | finite
             file.write(f"{json.dumps(row)}\n".encode())
         self.last_row = row
@@ -2158,7 +2314,8 @@ def describe_run(flags: Flags, env: Any) -> dict[str, Any]:
     }
     if flags.init_from and not flags.resume:
         parent = read_json(Path(flags.init_from, "config.json"))
-        config["parent"] = {key: parent.get(key) for key in ("run_id", "algorithm", "settings")}
+        keys = ("run_id", "algorithm", "settings")
+        config["parent"] = {key: parent.get(key) for key in keys}
     return config
 
 
@@ -2169,7 +2326,8 @@ class Run(contextlib.ExitStack):
         super().__init__()
         self.flags = flags
         self.launch_time = launch_time
-        title = re.sub(r"[^\w.-]", "_", f"{flags.env_id:.80}__{flags.exp_name:.80}__{flags.seed}")
+        title = f"{flags.env_id:.80}__{flags.exp_name:.80}__{flags.seed}"
+        title = re.sub(r"[^\w.-]", "_", title)
         stamp = time.strftime("%Y%m%d-%H%M%S__") + os.urandom(3).hex()
         self.name = flags.resume or flags.run_dir or f"runs/{title}__{stamp}"
         self.folder = Path(self.name).absolute()
@@ -2198,16 +2356,19 @@ class Run(contextlib.ExitStack):
             self.folder = Path(f"/proc/self/fd/{descriptor}")
 
     def load_or_init_learner(self, env: Any) -> Any:
-        flags, folder = self.flags, self.folder
+        flags = self.flags
+        folder = self.folder
         self.env = env
         self.episodes = dict.fromkeys(env.episode_keys, np.zeros(0))  # the last 100
         self.probe = jax.jit(partial(probe_actions, flags, env))
         agent = None
         if flags.init_from and not list_checkpoints(folder):
             agent, _ = load_agent(Path(flags.init_from), flags, env)
-        learner = seams().compile_init(flags, env)(derive_seed(flags.seed, 1), agent)
+        init = seams().compile_init(flags, env)
+        learner = init(derive_seed(flags.seed, 1), agent)
         self.lock()
-        if paths := list_checkpoints(folder):
+        paths = list_checkpoints(folder)
+        if paths:
             optional = {name: getattr(learner, name) for name in learner._field_defaults}
             fields, self.counters = restore(folder, paths, env, without_replay(learner), optional)
             replay_path = folder / "checkpoints/replay.npz"
@@ -2218,7 +2379,8 @@ class Run(contextlib.ExitStack):
         has_trained = result.get("status") != "failed" and result.get("env_steps")
         require(paths or not has_trained, f"{folder} has trained, but its checkpoints are gone.")
         self.time_zero = self.launch_time - self.counters.seconds  # Budgets add up over resumes.
-        self.first_step = self.logged_step = self.counters.step
+        self.first_step = self.counters.step
+        self.logged_step = self.counters.step
         self.saved_step = self.counters.step if paths else None
         self.last_tick = time.monotonic()
         return learner
@@ -2227,9 +2389,11 @@ class Run(contextlib.ExitStack):
         """Measure the step budget and the time budget, and return whichever is further spent."""
         fractions = [float(self.ended_early)]
         if self.flags.total_timesteps is not None:
-            fractions.append(np.interp(step, (0, self.flags.total_timesteps), (0, 1)))
+            span = (0, self.flags.total_timesteps)
+            fractions.append(np.interp(step, span, (0, 1)))
         if self.flags.time_budget is not None:
-            fractions.append(np.interp(seconds, (self.start_up, self.flags.time_budget), (0, 1)))
+            period = (self.start_up, self.flags.time_budget)
+            fractions.append(np.interp(seconds, period, (0, 1)))
         return float(max(fractions))
 
     def fraction_used(self) -> float:
@@ -2257,10 +2421,12 @@ class Run(contextlib.ExitStack):
     def write_config(self) -> None:
         """Record what the run is, and what has trained it before."""
         now = describe_run(self.flags, self.env)
-        earlier = now | {"run_id": os.urandom(8).hex()} | read_json(self.folder / "config.json")
+        stored = read_json(self.folder / "config.json")
+        earlier = now | {"run_id": os.urandom(8).hex()} | stored
         self.config = config = earlier | now
         seams().on_open(self)
-        if self.first_step and (script := earlier["script_sha256"]) != now["script_sha256"]:
+        script = earlier["script_sha256"]
+        if self.first_step and script != now["script_sha256"]:
             config["earlier_scripts"] = [*config.get("earlier_scripts", []), script]
             for path in self.folder.glob("script.py"):
                 path.replace(path.with_name(f"script_{script[:8]}.py"))
@@ -2286,7 +2452,10 @@ class Run(contextlib.ExitStack):
         if flags.track:
             self.logger.start_wandb(flags, self.config["run_id"])
         self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
-        self.last_tick = self.last_row_time = self.last_save = self.next_message = time.monotonic()
+        self.last_tick = time.monotonic()
+        self.last_row_time = self.last_tick
+        self.last_save = self.last_tick
+        self.next_message = self.last_tick
         self.start_up = self.last_tick - self.launch_time
 
     def check(self, learner: Any, summary: Summary, step: int) -> None:
@@ -2312,7 +2481,8 @@ class Run(contextlib.ExitStack):
         counters.step += int(summary.steps)
         counters.seconds = self.last_tick - self.time_zero
         for key, values in self.episodes.items():
-            self.episodes[key] = np.append(values, summary.report[key][summary.game_over])[-100:]
+            ended = summary.report[key][summary.game_over]
+            self.episodes[key] = np.append(values, ended)[-100:]
         progress = self.fraction_at(counters.step, counters.seconds)
         if summary.metrics.pop("updated", True):
             self.update_metrics = summary.metrics | {"train/budget_spent": progress}
@@ -2345,9 +2515,11 @@ class Run(contextlib.ExitStack):
     def show_progress(self, progress: float) -> None:
         """Update the bar in a terminal, or else print a line now and then."""
         self.next_message = time.monotonic() + (10 if self.bar.disable else 0.2)
-        step, steps = self.counters.step, int(self.summary.steps)
+        step = self.counters.step
+        steps = int(self.summary.steps)
         gain = self.fraction_at(step + steps, self.counters.seconds + self.pace) - progress
-        left = tqdm.format_interval(self.pace * (1 - progress) / (gain or 1))
+        iterations_left = (1 - progress) / (gain or 1)
+        left = tqdm.format_interval(self.pace * iterations_left)
         returns = self.episodes["return"]
         score = f"return {returns.mean():.1f}" if returns.size else "no episode yet"
         if returns.size and self.flags.train_max_episode_steps:
@@ -2391,14 +2563,16 @@ class Run(contextlib.ExitStack):
         tree = jax.device_get(without_replay(learner))
         ones = jax.tree.map(np.ones_like, self.env.zeros((1,)))
         seen = self.summary.observations if self.summary else ones
-        tree["probe"] = {"observations": seen, "actions": self.probe(tree["agent"], seen)}
+        actions = self.probe(tree["agent"], seen)
+        tree["probe"] = {"observations": seen, "actions": actions}
         counters = dataclasses.replace(self.counters, eval_return=score)
         write_checkpoint(self.folder / f"checkpoints/{name}.npz", tree, counters)
 
     def save(self, learner: Any) -> None:
         if self.counters.step != self.saved_step:
             seams().on_save(self)
-            if (replay := getattr(learner, "replay", None)) is not None:
+            replay = getattr(learner, "replay", None)
+            if replay is not None:
                 rows = {"replay": jax.tree.map(filled_rows, replay)}
                 write_checkpoint(self.folder / "checkpoints/replay.npz", rows, self.counters)
             self.write_learner(f"step_{self.counters.step:015d}", learner)
@@ -2475,9 +2649,11 @@ class Seams:
 
     def shareable(self, flags: Any) -> dict[str, Any]:
         """Choose the settings that W&B gets. Any text but the id may hold a path or a secret."""
-        settings = vars(flags).items()
-        numbers = {name: value for name, value in settings if np.array(value).dtype.kind in "bif"}
-        return numbers | {"env_id": flags.env_id}
+        shared = {"env_id": flags.env_id}
+        for name, value in vars(flags).items():
+            if np.array(value).dtype.kind in "bif":  # Booleans, integers and floats
+                shared[name] = value
+        return shared
 
     def on_open(self, run: Run) -> None: ...
     def on_row(self, row: Metrics) -> None: ...

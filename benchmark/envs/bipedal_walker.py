@@ -183,7 +183,7 @@ FALL = -100.0  # its reward
 @dataclasses.dataclass(frozen=True)
 class Params:
     max_episode_steps: int = 1600
-    shove: float = 0.0  # metres a second: the deviation of a sudden change in the forward speed
+    shove: float = 0.0  # metres per second: the deviation of a sudden change in the forward speed
 
 
 class State(NamedTuple):

@@ -41,8 +41,8 @@ def check_space(machines: Machines, first: Experiment, space: Space) -> None:
         try:
             machines.resolve_settings(commands)
         except UsageError as error:
-            _, _, sentence = str(error).partition("\nerror: ")  # as a file's own checks begin
-            if not sentence or ": expected " in sentence or sentence.startswith("There is no flag"):
+            _, _, message = str(error).partition("\nerror: ")  # as a file's own checks begin
+            if not message or ": expected " in message or message.startswith("There is no flag"):
                 raise
 
 
