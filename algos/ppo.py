@@ -1873,8 +1873,17 @@ def filled_rows(buffer: Array) -> np.ndarray:
     return rows[: filled.max(initial=0) + 1] if rows.ndim else rows
 
 
-def load_replay(path: Path, empty: Any) -> Any:
+def load_replay(folder: Path, empty: Any, step: int) -> Any:
     """Refill an empty buffer piece by piece, so that memory never holds a second copy."""
+    path = folder / "checkpoints/replay.npz"
+    stored = read_checkpoint(path)
+    if stored is None:
+        log("warning: the replay buffer starts empty.", sys.stderr)
+        return empty
+    _, counters = stored
+    if counters.step != step:
+        mismatch = f"replay.npz is from step {counters.step}, the checkpoint from {step}"
+        log(f"warning: {mismatch}.", sys.stderr)
 
     @partial(jax.jit, donate_argnums=0)
     def put_rows(buffer: Array, rows: Array, start: int) -> Array:
@@ -2087,9 +2096,8 @@ class Run(contextlib.ExitStack):
         if paths:
             optional = {name: getattr(learner, name) for name in learner._field_defaults}
             fields, self.counters = restore(folder, paths, env, without_replay(learner), optional)
-            replay_path = folder / "checkpoints/replay.npz"
-            if "replay" in learner._fields and read_checkpoint(replay_path):
-                fields["replay"] = load_replay(replay_path, learner.replay)
+            if "replay" in learner._fields:
+                fields["replay"] = load_replay(folder, learner.replay, self.counters.step)
             learner = learner._replace(**fields)
         result = read_json(folder / "result.json")
         has_trained = result.get("status") != "failed" and result.get("env_steps")

@@ -1,5 +1,7 @@
 import operator
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -8,7 +10,6 @@ import pytest
 import scipy.stats
 from helpers import SMALL, arrays, checkpoints, kwargs, last_json, metrics, run, train
 from jitrl.algos import sac
-from tiny_envs import UNIT
 
 COUNTER = "--env-id tiny_envs:JaxCounter --env-backend jax"
 
@@ -45,10 +46,8 @@ def test_target_and_losses():
 
 
 def test_noise_is_standard_normal_and_one_draw_in_k_lasts_k_steps_or_more():
-    settings, env = (
-        sac.Settings(num_envs=1, num_steps=60_000, noise_hold=8),
-        sac.SpaceMap(UNIT, UNIT),
-    )
+    settings = sac.Settings(num_envs=1, num_steps=60_000, noise_hold=8)
+    env = SimpleNamespace(action_size=1)
     fresh = sac.draw_noise(settings, env, jax.random.PRNGKey(0))
     first = sac.Noise(np.zeros((1, 1), "f"), np.zeros(1, "f"))
     used = jax.lax.scan(lambda noise, new: (noise.advance(new),) * 2, first, fresh)[1].value.ravel()
@@ -60,8 +59,9 @@ def test_noise_is_standard_normal_and_one_draw_in_k_lasts_k_steps_or_more():
 
 @pytest.mark.parametrize(("returns", "divisor"), [([-3, 1], 2), ([-40, -42], 8.4)])
 def test_rewards_are_divided_by_the_returns_deviation_or_a_fifth_of_the_largest(returns, divisor):
+    one_device = SimpleNamespace(max_over_devices=lambda value: value)
     scale = sac.RewardScale(sac.Moments.empty(()), 0)
-    scale = scale.update(sac.Environment, np.float32(returns), np.ones(2, bool))
+    scale = scale.update(one_device, np.float32(returns), np.ones(2, bool))
     assert scale.apply(1.0) == pytest.approx(1 / divisor)
 
 
@@ -88,7 +88,7 @@ def test_target_entropy_counts_every_action_dimension_and_may_move(initial, targ
         env_kwargs={"actions": "matrix"},
         initial_entropy_scale=initial,
     )
-    assert sac.target_entropy(flags, sac.make_env(flags, 0), spent=0.25) == target
+    assert sac.target_entropy(flags, sac.make_env(flags, 0), progress=0.25) == target
 
 
 @pytest.mark.parametrize("bias", [1, 2, 150, 10**6])
@@ -154,12 +154,15 @@ def test_updates_follow_steps_whatever_the_number_of_environments(num_envs):
 
 def test_the_buffer_is_updated_in_place():
     flags = sac.seams().resolve_flags(f"{SMALL['sac']} {COUNTER} --buffer-size 1e6".split())
-    program = sac.Program(flags, sac.make_env(flags, 0))
-    learner, replay = program.init(0)
-    inputs = program.first_carry(learner, 0), replay, np.zeros(sac.LONGEST_CALL, "f"), 1
-    memory = jax.jit(program.advance, donate_argnums=1).lower(*inputs).compile().memory_analysis()
-    assert memory.alias_size_in_bytes > 14e6
-    assert memory.temp_size_in_bytes < 0.5e6  # less than the smallest of its arrays
+    env = sac.make_env(flags, 0)
+    learner = sac.compile_init(flags, env)(0)
+    state = env.reset()
+    collect = jax.jit(partial(sac.collect, flags, env), donate_argnums=0).lower(learner, state)
+    learn = jax.jit(partial(sac.learn, flags, env), donate_argnums=0)
+    for half in (collect, learn.lower(learner, collect.out_info[-1], np.float32(0))):
+        memory = half.compile().memory_analysis()
+        assert memory.alias_size_in_bytes > 14e6
+        assert memory.temp_size_in_bytes < 0.5e6  # less than the smallest of its arrays
 
 
 def test_one_buffer_is_kept_resumed_and_not_needed_for_watching(capsys):

@@ -49,10 +49,10 @@ def test_a_buffer_comes_back_whole_from_its_filled_rows(filled):
     rows[:filled] = np.random.default_rng(0).random((filled, 2, 3))
     rows.view("uint8")[0, 0, 0] = ord("\n")
     replay = {"rows": rows, "position": np.int32(filled), "no vector": np.zeros((700, 2, 0), "f")}
-    path = Path("replay.npz")
+    path = Path("checkpoints/replay.npz")
     ppo.write_checkpoint(path, {"replay": jax.tree.map(ppo.filled_rows, replay)}, ppo.Counters())
     assert len(np.load(path)["replay/rows"]) == filled
-    restored = ppo.load_replay(path, jax.tree.map(jnp.zeros_like, replay))
+    restored = ppo.load_replay(Path(), jax.tree.map(jnp.zeros_like, replay), step=0)
     np.testing.assert_equal(jax.device_get(restored), replay)
 
 

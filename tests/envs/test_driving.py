@@ -37,7 +37,7 @@ def make(data, workers, **settings):
 
 
 def scenarios_played(envs, rounds):
-    """By worker. RunStatus still, each episode runs to its horizon."""
+    """By worker. Standing still, each episode runs to its horizon."""
     envs.reset(seed=12345)
     played = []
     while len(played) < rounds:
