@@ -1337,7 +1337,8 @@ def training_seed(flags: Flags) -> int:
 
 # ---- envpool, called from compiled code ----------------------------------------------------------
 
-PLAIN_FAMILIES = {"atari", "box2d", "classic_control", "gfootball", "highway", "mujoco", "toy_text"}
+PLAIN_FAMILIES = {"atari", "box2d", "classic_control", "gfootball", "highway", "toy_text"}
+PLAIN_FAMILIES |= {"dmc", "gym", "metaworld", "myosuite", "playground", "robotics"}  # on MuJoCo
 # Those where a real second has at most 20 steps, by family and id.
 COARSE_TASKS = r"atari|gym (?!Hop|Walk|Hum|InvertedP|Swim|Reach)|classic_control (Pend|Acro)"
 
@@ -1426,7 +1427,7 @@ class EnvPool:
             "an action mask": "action_mask" in names,
             "goals": "desired_goal" in names or "is_success" in names,
             "a camera": self.envs.config.get("from_pixels"),
-            "irregular spaces or episodes": self.family[0] not in PLAIN_FAMILIES,
+            "irregular spaces or episodes": self.family[-1] not in PLAIN_FAMILIES,
         }
         return next((feature for feature, is_there in features.items() if is_there), None)
 

@@ -173,7 +173,7 @@ def plain_tasks():
     for env_id, (module, *_) in import_envpool().registration.registry.specs.items():
         family = module.split(".")[1:]
         is_one_of_many = family[0] in ("atari", "gfootball") or family[-1] == "myosuite"
-        if family[0] in ppo.PLAIN_FAMILIES and not (is_one_of_many and (module,) in kinds):
+        if family[-1] in ppo.PLAIN_FAMILIES and not (is_one_of_many and (module,) in kinds):
             spec = envpool.make_spec(env_id)
             shapes = [
                 (type(each), each.dtype) for each in (spec.observation_space, spec.action_space)
@@ -203,6 +203,6 @@ def test_a_file_s_own_envpool_and_the_plug_in_s_give_the_same_steps():
 def test_a_lone_file_finds_the_same_tasks_coarse():
     for env_id, (module, *_) in import_envpool().registration.registry.specs.items():
         family = module.split(".")[1:]
-        if family[0] in ppo.PLAIN_FAMILIES:
+        if family[-1] in ppo.PLAIN_FAMILIES:
             is_coarse = bool(re.match(ppo.COARSE_TASKS, f"{family[-1]} {env_id}"))
             assert is_coarse == (envpool_frame_rate(env_id) <= 20), env_id
