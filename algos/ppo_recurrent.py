@@ -37,6 +37,7 @@ SCRIPT = Path(__file__).read_bytes()  # A run keeps this file as it was at the l
 if __name__ == "__main__":  # Some imports would swallow a Ctrl-C.
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
 
+import ast
 import contextlib
 import dataclasses
 import decimal
@@ -54,6 +55,7 @@ import re
 import shlex
 import sys
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -75,6 +77,7 @@ from tqdm import tqdm
 
 ALGORITHM = "ppo_recurrent"
 SUPPORTS = ("masks", "cameras", "devices")
+INFO_KEYS: tuple[str, ...] = ()  # keys of the environment's `info` to put in `TimeStep.info`
 
 
 # ==== Settings ====================================================================================
@@ -101,6 +104,7 @@ class Settings:
     memory_size: Count = 64  # numbers that the GRU keeps
     hidden_sizes: tuple[Count, ...] = (64,)  # layer widths of the actor, and of the critic
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # of the hidden layers
+    pad_images: bool = True  # so that strided convolutions see an image's last rows and columns
     initial_log_std: Number = -0.5  # of continuous actions, whose range is -1 to 1
     noise_correlation: Fraction = 0.0  # of the noise of continuous actions, from step to step
     noise_floor: Fraction = 0.3  # keep this fraction of the initial noise
@@ -135,7 +139,7 @@ class Settings:
 
     def tied_to_weights(self) -> list[str]:
         """List the settings without which trained weights would mean something else."""
-        return ["memory_size", "hidden_sizes", "activation", "normalise_observations"]
+        return ["memory_size", "hidden_sizes", "activation", "normalise_observations", "pad_images"]
 
 
 # ==== Types: what an algorithm is handed ==========================================================
@@ -156,6 +160,7 @@ class TimeStep(NamedTuple):
     game_over: Array  # done, but not when Atari only takes a life
     report: dict[str, Array]  # the episode's "return" and "length" so far, logged at game_over
     action_mask: Array | None = None  # (envs, actions, choices): which are legal next
+    info: Any = None  # a dict with this step's value for each of INFO_KEYS, or 0 where it has none
 
     @property
     def done(self) -> Array:
@@ -276,6 +281,7 @@ class Moments(NamedTuple):
             count, mean, variance = batch_moments(means, counts, variances)
 
         weight = count / jnp.maximum(self.samples + count, 1)
+        weight = jnp.where(self.samples == 0, count > 0, weight)  # On a GPU, a / a may not be 1.
         shift = mean - self.mean
         spread = variance + (1 - weight) * shift**2
         merged = {
@@ -375,12 +381,23 @@ def convolution(channels: int, size: int, stride: int) -> nn.Conv:
     return nn.Conv(channels, (size, size), stride, "VALID", **options)
 
 
+def pad_images(images: Array) -> Array:
+    """Pad each side to 4 more than a multiple of 8, so that the strides pass over no pixel."""
+    for axis in (1, 2):
+        if margin := (4 - images.shape[axis]) % 8:  # jnp.pad would not export to ONNX.
+            zeros = 0 * jax.lax.slice_in_dim(images, 0, margin, axis=axis)
+            images = jnp.concatenate([images, zeros], axis)
+    return images
+
+
 class ImageEncoder(nn.Module):
     """The network of Mnih et al., 2015. (batch, height, width, channels) uint8 -> (batch, 512)."""
 
+    pads: bool
+
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        features = images / 255.0
+        features = (pad_images(images) if self.pads else images) / 255.0
         features = nn.relu(convolution(32, size=8, stride=4)(features))
         features = nn.relu(convolution(64, size=4, stride=2)(features))
         features = nn.relu(convolution(64, size=3, stride=1)(features))
@@ -395,9 +412,11 @@ class CameraEncoder(nn.Module):
     (batch, height, width, channels) uint8 -> (batch, 64), which is too few to drown a vector.
     """
 
+    pads: bool
+
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        pixels = images / 255.0
+        pixels = (pad_images(images) if self.pads else images) / 255.0
         maps = nn.relu(convolution(16, size=4, stride=4)(pixels))
         batch, height, width, channels = maps.shape
 
@@ -475,7 +494,9 @@ class ActorCritic(nn.Module):
         self, memory: Memory, senses: Senses, mask: Array | None, continues: Array
     ) -> tuple[Gaussian | Categorical, Array, Memory]:
         encoder = ImageEncoder if self.env.has_images else CameraEncoder
-        encoded = [nn.BatchApply(encoder())(image) for image in senses.images]
+        encoded = [
+            nn.BatchApply(encoder(self.settings.pad_images))(image) for image in senses.images
+        ]
         visible = [encoded[index] for index in self.env.actor_images]
         vector = senses.vector[..., self.env.actor_inputs]
         seen = jnp.concatenate([vector, *visible], axis=-1)
@@ -891,7 +912,7 @@ def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **
 # ==== Presets =====================================================================================
 
 # A preset applies when each word of its name is the run's environment id, family, backend
-# or device. Later presets beat earlier ones, and flags beat them all.
+# or device, or "no-images". Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     "minigrid": dict(
         total_timesteps=2_000_000,
@@ -913,12 +934,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         normalise_returns=False,
         reward_clip=1.0,
     ),
-    "jax gpu": dict(total_timesteps=50_000_000, num_envs=1024, log_every_steps=500_000),
-    "envpool gpu": dict(num_envs=128),  # Each step is a round trip to the host.
+    "jax gpu no-images": dict(
+        total_timesteps=50_000_000, num_envs=1024, num_minibatches=8, log_every_steps=500_000
+    ),
+    # Each step is a round trip to the host.
+    "envpool gpu no-images": dict(num_envs=128, num_minibatches=16),
 }
 
 # A stored run that lacks one of these settings behaved as it does with this value.
-LEGACY: dict[str, Any] = dict(noise_correlation=0.0)
+LEGACY: dict[str, Any] = dict(noise_correlation=0.0, pad_images=False)
 
 # /// script
 # requires-python = ">=3.11"
@@ -932,7 +956,7 @@ LEGACY: dict[str, Any] = dict(noise_correlation=0.0)
 # In order: the training loop, messages, flags, envpool, evaluation, checkpoints, logs, plug-ins.
 # You may edit all of it. `jitrl bundle FILE` replaces it, and the types, with the installed ones.
 
-CORE_VERSION = 3  # of the seams between this file and jitrl's plug-ins
+CORE_VERSION = 4  # of the seams between this file and jitrl's plug-ins
 LEARNING_VERSION = 2  # rises when the same algorithm would learn something else on this core
 
 # ---- The training loop ---------------------------------------------------------------------------
@@ -1075,7 +1099,8 @@ def log(text: str, stream: TextIO | None = None) -> None:
     """Print a line above the progress bar. A closed pipe stops the run, as a signal does."""
     stream = stream or sys.stdout
     try:
-        tqdm.write(text, stream)
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
         stream.flush()
     except OSError:
         nowhere = os.open(os.devnull, os.O_WRONLY)
@@ -1138,14 +1163,18 @@ def parse_time(text: str) -> float:
 
 
 def parse_json(text: str) -> Any:
-    return json.loads(text, parse_constant=int)  # That refuses NaN, which a run cannot store.
+    """Read JSON or a Python literal. NaN is refused, since a run cannot store it."""
+    try:
+        return json.loads(text, parse_constant=int)
+    except json.JSONDecodeError:
+        return parse_json(json.dumps(ast.literal_eval(text)))
 
 
 def flag_type(meaning: str, parse: Callable, accepts: Callable) -> Any:
     """Tell tyro how to read a value. A bad one becomes its error, to be raised with its flag."""
 
     def read(words: list[str]) -> Any:
-        with contextlib.suppress(ValueError, RecursionError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
             if accepts(value := parse(words[0])):
                 return value
         return ValueError(f"expected {meaning}, not {words[0]!r:.200}")
@@ -1190,7 +1219,7 @@ class RunFlags:
     eval_every_steps: Whole = 0  # steps between evaluations; 0 evaluates only at the end
     eval_episodes: Whole = 10  # episodes in an evaluation; 0 never evaluates
     eval_num_envs: Count = 10  # environments that share those episodes
-    eval_max_episode_steps: Count = 100_000  # give up on an evaluation episode that never ends
+    eval_max_episode_steps: Count | None = None  # cut longer episodes; by default 100,000 at most
     eval_sample: bool = False  # evaluate with sampled actions, not the most likely ones
     checkpoint_every_seconds: Delay = 60.0  # time between checkpoints
     keep_checkpoints: Count = 3  # how many to keep, besides the best by evaluation
@@ -1243,6 +1272,7 @@ def with_stored_settings(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("resume"):
         fixed |= {*vars(Settings()), *task, "action_repeat", "train_max_episode_steps"}
         fixed |= {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
+        fixed -= {name for name in getattr(stored, "may_turn_off", list)() if not given.get(name)}
     elif given.get("watch"):
         inherited -= {"device", "checkpoint"}
         if not stored.eval_episodes:
@@ -1268,19 +1298,56 @@ def select_device(flags: Flags) -> None:
     platforms = "cpu" if flags.device == "cpu" else os.environ.get("JAX_PLATFORMS")
     if platforms:
         jax.config.update("jax_platforms", platforms if "cpu" in platforms else f"{platforms},cpu")
-    if flags.device == "gpu" or platforms == "cuda":
-        has_gpu = jax.default_backend() == "gpu"
-        require(has_gpu, "JAX sees no GPU. Install jax[cuda12], or give --device cpu.")
+    if flags.device == "gpu" or platforms == "cuda" or (not platforms and has_cuda_plugin()):
+        has_gpu = False
+        with contextlib.suppress(RuntimeError):
+            has_gpu = jax.default_backend() == "gpu"
+        remedy = f'pip install "jax[cuda12]=={jax.__version__}"'
+        require(has_gpu, f"JAX sees no GPU that it can use. Run {remedy}, or give --device cpu.")
+
+
+def has_cuda_plugin() -> bool:
+    """Look for a CUDA plug-in that either has a card to use, or is for another version of JAX."""
+    versions = set()
+    for name in ("jax-cuda12-plugin", "jax-cuda13-plugin"):
+        versions |= {each.version for each in importlib.metadata.distributions(name=name)}
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    is_mismatched = importlib.metadata.version("jaxlib") not in versions
+    return bool(versions) and not is_hidden and (is_mismatched or Path("/dev/nvidiactl").exists())
+
+
+def merge_presets(words: set[str], defaults: dict) -> Flags:
+    """Apply each preset whose every word is among these. "no-images" is there if "images" isn't."""
+    words = words | {f"no-{word}" for word in {"images", "goals"} - words}
+    settings = {"total_timesteps": 1_000_000} | defaults
+    for name, values in PRESETS.items():
+        if set(name.split()) <= words:
+            settings |= values
+    return seams().Flags(**settings)
+
+
+def preset_flags(words: set[str], defaults: dict, steps: int | None) -> Flags:
+    """Fit the presets to a step budget: a GPU's environments shrink with it, down to a CPU's."""
+    preset = merge_presets(words | {jax.default_backend()}, defaults)
+    for_cpu = merge_presets(words | {"cpu"}, defaults)
+    if not steps:
+        return preset
+    num_envs = preset.num_envs
+    steps_of_each = (preset.total_timesteps or steps) / preset.num_envs
+    while num_envs > for_cpu.num_envs and steps / num_envs <= steps_of_each / 2:
+        num_envs //= 2
+    if num_envs <= for_cpu.num_envs < preset.num_envs:
+        preset = for_cpu
+        num_envs = for_cpu.num_envs
+    changes = preset.fit_budget(steps, num_envs) if hasattr(preset, "fit_budget") else {}
+    return dataclasses.replace(preset, num_envs=num_envs, **changes)
 
 
 def apply_presets(given: dict, chosen: dict, words: set[str], defaults: dict) -> Flags:
     """Lay the chosen settings over the presets that these words select, and check the result."""
-    settings = {"total_timesteps": 1_000_000} | defaults
-    for name, values in PRESETS.items():
-        if set(name.split()) <= {*words, jax.default_backend()}:
-            settings |= values
+    settings = dict(vars(preset_flags(words, defaults, chosen.get("total_timesteps"))))
     if "max_episode_steps" in chosen.get("env_kwargs", {}):  # The user's limit beats a preset's.
-        settings.pop("train_max_episode_steps", None)
+        settings["train_max_episode_steps"] = None
     settings |= chosen
     settings["steps_given"] = "total_timesteps" in given or chosen.get("steps_given", False)
     if given.get("time_budget") and not settings["steps_given"]:
@@ -1330,6 +1397,14 @@ PLAIN_FAMILIES = {"atari", "box2d", "classic_control", "gfootball", "highway", "
 PLAIN_FAMILIES |= {"dmc", "gym", "metaworld", "myosuite", "playground", "robotics"}  # on MuJoCo
 # Those where a real second has at most 20 steps, by family and id.
 COARSE_TASKS = r"atari|gym (?!Hop|Walk|Hum|InvertedP|Swim|Reach)|classic_control (Pend|Acro)"
+# Before envpool 1.2.7, these have the wrong contacts (Finger), or the same episode at every reset.
+UNFAITHFUL_TASKS = (
+    r"Finger|(Jumanji/)?(BinPack|CVRP|Connector|FlatPack|JobShop|LevelBased|MMST|MultiCVRP|PacMan"
+    r"|RobotWarehouse|SearchAndRescue|Sokoban|Tetris)\w*-v[0-2]$"
+    r"|(?i:exit|intersection|lane-?keeping|racetrack|roundabout|two-?way|u-?turn)"
+    r"|(MyoSuite/)?(myo|motor).*(Random|Elbow|Reorient|Rough"
+    r"|Challenge(?!BaodingP1|SoccerP1|TableTennisP0))"
+)
 
 
 def import_envpool() -> Any:
@@ -1342,11 +1417,13 @@ def import_envpool() -> Any:
 def require_faithful_task(flags: Flags) -> None:
     installed = importlib.metadata.version("envpool")
     version = [int(part) for part in re.findall(r"\d+", installed)]
-    is_other_task = not flags.env_id.startswith("Finger")
+    is_other_task = not re.match(UNFAITHFUL_TASKS, flags.env_id)
+    is_finger = flags.env_id.startswith("Finger")
+    fault = "its contacts are 64 times softer" if is_finger else "it ignores its seed"
     require(
         version >= [1, 2, 7] or flags.resume or flags.watch or is_other_task,
-        f"{flags.env_id} in this envpool is not dm_control's task: its contacts are 64 times "
-        "softer. envpool 1.2.7 has the real one, and needs Python 3.12 or later.",
+        f"{flags.env_id} in envpool {installed} is not the original task: {fault}. "
+        "envpool 1.2.7 has the real one, and needs Python 3.12 or later.",
     )
 
 
@@ -1385,6 +1462,8 @@ class EnvPool:
         with jax.enable_x64(True):  # envpool copies float64 into whatever buffer it is handed.
             self.handle, _, _, self.xla_step = self.envs.xla()
         self.action_space = self.envs.action_space
+        limit = self.envs.config["max_episode_steps"]
+        self.episode_limit = None if limit == 2**31 - 1 else limit
         if not self.missing_feature():
             self.read_spaces()
 
@@ -1415,6 +1494,7 @@ class EnvPool:
         features = {
             "an action mask": "action_mask" in names,
             "goals": "desired_goal" in names or "is_success" in names,
+            "info values to read": globals().get("INFO_KEYS"),
             "a camera": self.envs.config.get("from_pixels"),
             "irregular spaces or episodes": self.family[-1] not in PLAIN_FAMILIES,
         }
@@ -1423,8 +1503,8 @@ class EnvPool:
     def describe(self) -> str:
         seen = " x ".join(map(str, self.observation_shape))
         seen = f"an image of {seen} through the CNN" if self.has_images else f"a vector of {seen}"
-        limit = self.envs.config["max_episode_steps"]
-        ending = "no episode limit" if limit == 2**31 - 1 else f"an episode limit of {limit}"
+        limit = self.episode_limit
+        ending = f"an episode limit of {limit}" if limit else "no episode limit"
         actions = " ".join(str(self.action_space).split())
         return f"{seen}, actions in {actions:.100}, {ending}"
 
@@ -1476,7 +1556,7 @@ class EnvPool:
         zeros: Any = np.zeros(self.flags.num_envs, "float32")
         never = zeros.astype(bool)
         report = {"return": zeros, "length": zeros}
-        first = TimeStep(observation, zeros, never, never, never, never, report)
+        first = TimeStep(observation, zeros, never, never, never, never, report, info={})
         return EnvState((self.handle, zeros), first)
 
     def step_active(self, handle: Array, action: Array, active: Array | None) -> tuple:
@@ -1519,6 +1599,7 @@ class EnvPool:
             valid=jnp.ones_like(terminated),
             game_over=truncated | (info["terminated"] > 0 if is_atari else terminated),
             report={"return": info["reward"] if is_atari else reward},
+            info={},
         )
 
     def step(self, state: EnvState, action: Array) -> EnvState:
@@ -1603,6 +1684,16 @@ def make_evaluation_env(flags: Flags, run: Run | None = None) -> Any:
     return make_env(flags, derive_seed(flags.seed, 0))
 
 
+def longest_episode(flags: Flags, env: Any, seconds_per_step: float = 0.0) -> int:
+    """Bound an evaluation episode: to one of training's, if it has no limit and is slow to play."""
+    rounds = math.ceil(flags.eval_episodes / env.flags.num_envs)
+    is_quick = rounds * 100_000 * seconds_per_step < 120
+    if flags.eval_max_episode_steps or env.episode_limit or is_quick:
+        return flags.eval_max_episode_steps or 100_000
+    steps = flags.total_timesteps or 1000 * (flags.time_budget or 0)
+    return int(np.clip(steps // flags.num_envs, 2000, 100_000))
+
+
 def fresh_memory(flags: Flags, env: Any, size: int) -> Any:
     if "act_with_memory" not in globals():
         return None
@@ -1645,6 +1736,8 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
     is_playing = np.zeros(len(remaining), bool)
     random = np.random.default_rng(flags.seed)
     episodes: list[Metrics] = []
+    longest = longest_episode(flags, env)
+    times: list[float] = []  # of the calls that take the first 1,000 steps
     next_message = time.monotonic() + 10
     while remaining.any():
         if STOP.requested:
@@ -1657,7 +1750,10 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
         state, memory, played = play(agent, state, memory, seeds)
         game_over, report, findings = jax.device_get(played)
         env.check(findings, "during evaluation")
-        is_too_long = report["length"] >= flags.eval_max_episode_steps
+        if len(times) * env.steps_per_call < 1000:
+            times.append(time.monotonic())
+            longest = longest_episode(flags, env, (times[-1] - times[0]) / 1000)
+        is_too_long = report["length"] >= longest
         for now, index in np.argwhere(game_over | is_too_long):
             if is_playing[index]:
                 episode = {key: float(values[now, index]) for key, values in report.items()}
@@ -1666,7 +1762,8 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
                 is_playing[index] = game_over[now, index] and remaining[index] > 0
         if time.monotonic() > next_message:
             next_message = time.monotonic() + 10
-            log(f"evaluating: {len(episodes)} of {flags.eval_episodes} episodes")
+            bound = f"each of at most {longest:,} steps (--eval-max-episode-steps)"
+            log(f"evaluating: {len(episodes)} of {flags.eval_episodes} episodes, {bound}")
     returns = [episode["return"] for episode in episodes]
     return returns, score_episodes(env, episodes, step)
 
@@ -1685,7 +1782,8 @@ def score_episodes(env: Any, episodes: list[Metrics], step: int) -> Metrics:
     cut = int(reports["is_cut"].sum())
     if cut:
         metrics["cut_episodes"] = cut
-        line += f", {cut} of them cut at --eval-max-episode-steps"
+        metrics["cut_at_length"] = longest = int(reports["length"].max())
+        line += f", {cut} of them cut at --eval-max-episode-steps {longest}"
     log(f"step {step:,}: {line}")
     return {f"eval/{name}": value for name, value in metrics.items()}
 
@@ -1760,6 +1858,7 @@ class Counters:
     compile_seconds: float = 0.0
     eval_seconds: float = 0.0
     eval_return: float | None = None  # only in the best checkpoint
+    has_updated: bool = True  # False from the start of a run to its first update
     env_state: Any = None  # JSON that a plug-in saves of the environment
 
 
@@ -1855,21 +1954,38 @@ def load_agent(folder: Path, flags: Flags, env: Any) -> tuple[Any, Counters]:
     return restored["agent"], counters
 
 
-def filled_rows(buffer: Array) -> np.ndarray:
-    """Leave out the rows of zeros at the end of a replay buffer's array."""
-    rows = np.asarray(buffer)
-    other_axes = tuple(range(1, rows.ndim))
-    filled = np.flatnonzero(rows.any(axis=other_axes))
-    return rows[: filled.max(initial=0) + 1] if rows.ndim else rows
+def write_rows(file: Any, buffer: Any) -> None:
+    """Write an array as .npy without its last rows of zeros, fetching 16 MB of it at a time."""
+    if not isinstance(buffer, Array) or buffer.devices() == {jax.devices("cpu")[0]}:
+        buffer = np.asarray(buffer)  # That makes no copy, and spares compiling the slices.
+    if not buffer.ndim:
+        np.save(file, buffer)
+        return
+    is_filled = buffer.any(axis=tuple(range(1, buffer.ndim)))
+    count = int(np.flatnonzero(is_filled).max(initial=0)) + 1
+    header = dict(descr=buffer.dtype.str, fortran_order=False, shape=(count, *buffer.shape[1:]))
+    np.lib.format.write_array_header_1_0(file, header)
+    rows = max(2**24 * len(buffer) // max(buffer.nbytes, 1), 1)
+    for start in range(0, count, rows):
+        piece = np.asarray(buffer[start : start + rows])
+        file.write(piece[: count - start].tobytes())
+
+
+def write_replay(path: Path, replay: Any, counters: Counters) -> None:
+    arrays = arrays_by_path({"progress": np.array(json.dumps(vars(counters))), "replay": replay})
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, buffer in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                write_rows(member, buffer)
 
 
 def load_replay(folder: Path, empty: Any, step: int) -> Any:
-    """Refill an empty buffer piece by piece, so that memory never holds a second copy."""
+    """Refill an empty buffer piece by piece, without a second copy. Return None if it is lost."""
     path = folder / "checkpoints/replay.npz"
     stored = read_checkpoint(path)
     if stored is None:
         log("warning: the replay buffer starts empty.", sys.stderr)
-        return empty
+        return None
     _, counters = stored
     if counters.step != step:
         mismatch = f"replay.npz is from step {counters.step}, the checkpoint from {step}"
@@ -2006,6 +2122,18 @@ def warn_on_error(what: str) -> Iterator[None]:
         log(f"warning: {what} failed ({error!r}). The run goes on without it.", sys.stderr)
 
 
+def hash_loaded_modules() -> dict[str, str]:
+    """Hash the user's own modules that this program has imported, if it is the main one."""
+    hashes = {}
+    for name, module in list(sys.modules.items()) if __name__ == "__main__" else []:
+        file = str(getattr(module, "__dict__", {}).get("__file__"))
+        is_library = name.partition(".")[0] in {*sys.stdlib_module_names, "jitrl"}
+        is_library |= "-packages/" in file or name.startswith("_") or name == "sitecustomize"
+        if file.endswith(".py") and not is_library and Path(file).is_file():
+            hashes[name] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:12]
+    return hashes
+
+
 def describe_run(flags: Flags, env: Any) -> dict[str, Any]:
     """Make config.json, with all that a report needs to tell two runs apart."""
     versions = {"python": platform.python_version()}
@@ -2022,6 +2150,7 @@ def describe_run(flags: Flags, env: Any) -> dict[str, Any]:
         "spaces": f"{env.observation_space} {env.action_space}",
         "needs_jitrl": False,
         "script_sha256": hashlib.sha256(SCRIPT).hexdigest(),
+        "sources": hash_loaded_modules(),
         "versions": versions,
         "device": jax.devices()[0].device_kind,
         "cores": count_cores(),
@@ -2046,7 +2175,8 @@ class Run(contextlib.ExitStack):
         stamp = time.strftime("%Y%m%d-%H%M%S__") + os.urandom(3).hex()
         self.name = flags.resume or flags.run_dir or f"runs/{title}__{stamp}"
         self.folder = Path(self.name).absolute()
-        self.counters = Counters()
+        self.counters = Counters(has_updated=False)
+        self.remarks: list[str] = []  # on what makes its score mean less, for a report
         self.start_up = 0.0  # seconds from the launch to the first step, where schedules begin
         self.ended_early = False
         self.summary: Any = None  # of the last iteration
@@ -2087,7 +2217,9 @@ class Run(contextlib.ExitStack):
             optional = {name: getattr(learner, name) for name in learner._field_defaults}
             fields, self.counters = restore(folder, paths, env, without_replay(learner), optional)
             if "replay" in learner._fields:
-                fields["replay"] = load_replay(folder, learner.replay, self.counters.step)
+                replay = load_replay(folder, learner.replay, self.counters.step)
+                fields["replay"] = learner.replay if replay is None else replay
+                self.remarks += ["lost its replay buffer"] if replay is None else []
             learner = learner._replace(**fields)
         result = read_json(folder / "result.json")
         has_trained = result.get("status") != "failed" and result.get("env_steps")
@@ -2136,7 +2268,7 @@ class Run(contextlib.ExitStack):
         """Record what the run is, and what has trained it before."""
         now = describe_run(self.flags, self.env)
         stored = read_json(self.folder / "config.json")
-        earlier = now | {"run_id": os.urandom(8).hex()} | stored
+        earlier: dict[str, Any] = now | {"run_id": os.urandom(8).hex()} | stored
         self.config = config = earlier | now
         seams().on_open(self)
         script = earlier["script_sha256"]
@@ -2147,6 +2279,12 @@ class Run(contextlib.ExitStack):
         machine = {key: earlier[key] for key in ("versions", "device", "cores", "devices")}
         if self.first_step and not machine.items() <= config.items():
             config["earlier_machines"] = [*config.get("earlier_machines", []), machine]
+        if self.first_step and earlier["sources"] != now["sources"]:
+            config["earlier_sources"] = [*config.get("earlier_sources", []), earlier["sources"]]
+        for name in getattr(self.flags, "may_turn_off", list)():
+            if self.first_step and earlier["settings"].get(name) and not getattr(self.flags, name):
+                self.remarks.append(f"had {as_flag(name)} turned off on a resume")
+        config["remarks"] = sorted({*config.get("remarks", []), *self.remarks})
         write_json(self.folder / "config.json", config)
         write_json(self.folder / "config.backup", config)  # Without it, no checkpoint opens.
         with atomic_file(self.folder / "script.py") as file:
@@ -2179,7 +2317,9 @@ class Run(contextlib.ExitStack):
             self.result["failure"] = "Diverged"
             arrays = arrays_by_path(without_replay(learner))
             names = (name for name, array in arrays.items() if not np.isfinite(array).all())
-            raise RunError(f"{next(names, 'It')} diverged {when}. Try a lower --learning-rate.")
+            has_rate = hasattr(self.flags, "learning_rate")
+            advice = " In a new run, try a lower --learning-rate." if has_rate else ""
+            raise RunError(f"{next(names, 'It')} diverged {when}.{advice}")
 
     def record(self, learner: Any, summary: Summary) -> None:
         summary = jax.device_get(summary)
@@ -2200,6 +2340,7 @@ class Run(contextlib.ExitStack):
         progress = self.fraction_at(counters.step, counters.seconds)
         if summary.metrics.pop("updated", True):
             self.update_metrics = summary.metrics | {"train/budget_spent": progress}
+            counters.has_updated = True
         if self.has_just_passed(self.flags.log_every_steps):
             self.log_training()
         if progress >= 1 or self.last_tick > self.next_message:
@@ -2255,7 +2396,8 @@ class Run(contextlib.ExitStack):
         with contextlib.closing(seams().make_evaluation_env(self.flags, self)) as env:
             returns, metrics = evaluate(self.flags, learner.agent, env, self.counters.step)
         if returns:
-            self.logger.write(self.counters, metrics)
+            earlier = {"train/eval_seconds": self.counters.eval_seconds}
+            self.logger.write(self.counters, metrics | earlier)
             stored = map(read_checkpoint, self.folder.glob("checkpoints/best.npz"))
             scores = [counters.eval_return for _, counters in filter(None, stored)]
             if all(score is None or metrics["eval/return"] > score for score in scores):
@@ -2285,11 +2427,9 @@ class Run(contextlib.ExitStack):
     def save(self, learner: Any) -> None:
         if self.counters.step != self.saved_step:
             seams().on_save(self)
-            replay = getattr(learner, "replay", None)
-            if replay is not None:
-                rows = {"replay": jax.tree.map(filled_rows, replay)}
-                write_checkpoint(self.folder / "checkpoints/replay.npz", rows, self.counters)
             self.write_learner(f"step_{self.counters.step:015d}", learner)
+            if getattr(learner, "replay", None) is not None:
+                write_replay(self.folder / "checkpoints/replay.npz", learner.replay, self.counters)
             for path in list_checkpoints(self.folder)[self.flags.keep_checkpoints :]:
                 path.unlink()
         self.saved_step = self.counters.step
@@ -2301,14 +2441,20 @@ class Run(contextlib.ExitStack):
         step = self.counters.step
         if step > self.logged_step:
             self.log_training()
-        is_out_of_time = self.fraction_used() >= 1 > self.fraction_at(step, seconds=-1)
-        if is_out_of_time and not (self.first_step or self.update_metrics):
+        is_spent = self.fraction_used() >= 1 and not self.ended_early
+        is_untrained = (
+            is_spent and self.flags.total_timesteps != 0 and not self.counters.has_updated
+        )
+        if step or not is_untrained:
+            self.save(learner)
+        if is_untrained:
             self.result["failure"] = "NothingLearned"
-            raise RunError("The --time-budget was over before the first update. Give it more time.")
-        self.save(learner)
+            budget = "--total-timesteps" if self.fraction_at(step, -1) >= 1 else "--time-budget"
+            raise RunError(f"The budget was over before the first update. Raise {budget}.")
         if self.flags.eval_episodes and not STOP.requested:
             self.result["eval_returns"], metrics = self.evaluate(learner)
             self.result["eval_cut_episodes"] = metrics.get("eval/cut_episodes", 0)
+            self.result["eval_cut_at_length"] = metrics.get("eval/cut_at_length")
         if self.result["eval_returns"] or not STOP.requested:
             self.result["status"] = "finished"
             STOP.exit_status = 0  # A signal that came this late has stopped nothing.

@@ -1,6 +1,8 @@
 """The `jitrl` command. A subcommand imports its libraries only when it is chosen."""
 
 import argparse
+import io
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -56,6 +58,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is, for an ASCII terminal
     parser = make_parser()
     options, other_flags = parser.parse_known_args(arguments)
     if other_flags and not options.command.other_flags:

@@ -5,7 +5,6 @@ An algorithm file defines the same types, since it must run without the package.
 
 import contextlib
 import io
-import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from typing import Annotated, Any
 import tyro
 
 from .errors import UsageError, as_flag, require
+from .literals import parse_arguments
 from .spelling import parse_seconds, parse_whole
 
 
@@ -21,7 +21,7 @@ def flag_type(metavar: str, meaning: str, parse: Callable, accepts: Callable) ->
     """Tell tyro how to read a value. A bad one becomes its error, to be raised with its flag."""
 
     def read(words: list[str]) -> Any:
-        with contextlib.suppress(ValueError, OverflowError, RecursionError):
+        with contextlib.suppress(ValueError, OverflowError, RecursionError, UsageError):
             if accepts(value := parse(words[0])):
                 return value
         return ValueError(f"expected {meaning}, not {words[0]!r:.200}")
@@ -43,8 +43,7 @@ def is_non_negative(number: float) -> bool:
     return 0 <= number < math.inf
 
 
-def is_json_object(value: Any) -> bool:
-    json.dumps(value, allow_nan=False)  # A run's files are strict JSON.
+def is_dict(value: Any) -> bool:
     return isinstance(value, dict)
 
 
@@ -54,7 +53,7 @@ Number = Annotated[float, flag_type("FLOAT", "a finite number", float, math.isfi
 Positive = Annotated[float, flag_type("FLOAT", "a number above 0", float, is_positive)]
 Seconds = Annotated[float, flag_type("TIME", "a time like 90s", parse_seconds, is_positive)]
 Delay = Annotated[float, flag_type("TIME", "a time like 90s", parse_seconds, is_non_negative)]
-Json = Annotated[dict, flag_type("JSON", 'JSON like {"a": 1}', json.loads, is_json_object)]
+Json = Annotated[dict, flag_type("JSON", 'JSON like {"a": 1}', parse_arguments, is_dict)]
 
 
 @contextlib.contextmanager

@@ -71,10 +71,18 @@ def record_path(folder: Path) -> Path:
 def differences(first: Settings, second: Settings) -> list[str]:
     """The settings that both have, that matter, and that differ."""
     shared = [name for name in first if name in second and name not in INCIDENTAL]
-    return [name for name in shared if first[name] != second[name]]
+    changed = [name for name in shared if first[name] != second[name]]
+    if "env_sources" in changed and not edited_modules(first["env_sources"], second["env_sources"]):
+        changed.remove("env_sources")
+    return changed
 
 
 def share_of_budget(row: Record, settings: Settings) -> float:
     """How far a run had come at a row of its metrics."""
     budgets = {"step": settings.get("total_timesteps"), "time": settings.get("time_budget")}
     return max((row[used] / budget for used, budget in budgets.items() if budget), default=0)
+
+
+def edited_modules(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """List the modules whose hash has changed. To import another, one of them must change too."""
+    return sorted(name for name in before.keys() & now.keys() if before[name] != now[name])

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..errors import UsageError, require
 from ..run_folder import Settings, write_atomically
 from ..script.check_flags import resolve_settings
-from .hardware import Share, claim_cores
+from .hardware import GPU_REQUIRED, Share, claim_cores
 from .process import Job, Process, call_preparation, wait_for_earlier_process
 
 ATTEMPTS = 4
@@ -78,7 +78,8 @@ class Worker:
         self.mirror = Mirror(job)
         self.mirror.changes()
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES") if gpus else ""
-        self.process = Process(job, Share(claim_cores(cores, self.resources), gpu, gpus or 1))
+        share = Share(claim_cores(cores, self.resources), gpu, gpus or 1, needs_gpu=gpus > 0)
+        self.process = Process(job, share)
 
     def fetch(self, stop: bool) -> tuple[Files, str | None]:
         if stop:
@@ -153,6 +154,8 @@ def resolve_on_worker(
 ) -> list[Settings]:
     if not gpus:  # Ray leaves them in sight, but the runs will not see them.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        os.environ.update(GPU_REQUIRED)
     with tempfile.TemporaryDirectory() as home:
         copies = {path: Path(home, str(n), Path(path).name) for n, path in enumerate(scripts)}
         for path, copy in copies.items():
@@ -203,7 +206,7 @@ class Cluster:
     ) -> list[Settings]:
         """On a worker, since presets and --device depend on the hardware."""
         scripts = {command[0]: Path(command[0]).read_bytes() for command in commands}
-        task = ray.remote(max_calls=1)(resolve_on_worker).options(num_gpus=self.gpus)
+        task: Any = ray.remote(max_calls=1)(resolve_on_worker).options(num_gpus=self.gpus)
         return gather([task.remote(commands, scripts, self.gpus, tries_tasks)])[0]
 
     def prepare(self, name: str, settings: Settings) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import UsageError, require
+from ..literals import parse_arguments
 from ..script.check_flags import FlagType
 from ..spelling import (
     DEEPEST_NESTING,
@@ -37,11 +38,13 @@ def tidy_arguments(name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        arguments = json.loads(value)
+        arguments = parse_arguments(value)
     except RecursionError as error:
         raise UsageError(f"{name} is nested more than {DEEPEST_NESTING} deep.") from error
     except ValueError as error:
-        raise UsageError(f'{name} takes JSON, like {{"a": 1}}: {error}.') from error
+        raise UsageError(
+            f'{name} takes JSON or a Python dict, like {{"a": 1}}: {error}.'
+        ) from error
     require_shallow(name, arguments)
     return arguments
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import UsageError, warn
-from ..run_folder import Settings, differences, is_finished, read_json, record_path
+from ..run_folder import Settings, differences, edited_modules, is_finished, read_json, record_path
 from ..secrets import shareable
 from .batches import in_batches, require_shareable
 from .experiment import Experiment, Plan
@@ -20,7 +20,8 @@ from .scheduling import Scheduler
 from .upgrade import flags_to_go_on, under_its_stored_name
 from .versions import Version, choose_versions, keep
 
-WITHOUT_FLAGS = ("legacy_spaces", "cells_as_categories")  # A run that is resumed keeps its own.
+# A run that is resumed keeps its own.
+WITHOUT_FLAGS = ("legacy_spaces", "cells_as_categories", "spaces_version")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +74,10 @@ def settle(plan: Plan, machines: Machines, out: Path, tries_tasks: bool) -> list
 def require_same_settings(run: Path, stored: Settings, settings: Settings) -> None:
     changed = [name for name in differences(stored, settings) if name not in WITHOUT_FLAGS]
     if changed == ["env_sources"]:
-        before = stored["env_sources"]
-        now = settings["env_sources"]
-        edited = ", ".join(
-            sorted(name for name in before | now if before.get(name) != now.get(name))
-        )
+        edited = ", ".join(edited_modules(stored["env_sources"], settings["env_sources"]))
         raise UsageError(
-            f"{run} was run with another version of the environment's module {edited}. Put that "
-            "back, or give another --out."
+            f"{run} was run with another version of your module {edited}. Put that back, or "
+            "give another --out."
         )
     if changed:
         had = shareable(stored)

@@ -15,6 +15,7 @@ from ..errors import require
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 # Two names for one variable. JAX refuses to be given both.
 MEMORY_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+GPU_REQUIRED = {"JAX_PLATFORMS": "cuda"}  # A run that finds no GPU then says so, and stops.
 
 
 def usable_cores() -> list[int]:
@@ -47,9 +48,12 @@ class Share:
     cores: list[int]
     gpu: str | None = None  # one or several, as CUDA_VISIBLE_DEVICES names them
     gpu_fraction: float = 1.0
+    needs_gpu: bool = False  # The user asked for one, so the run must not fall back to the CPU.
 
     def variables(self) -> dict[str, str]:
         variables = {"OMP_NUM_THREADS": str(len(self.cores))} if self.cores else {}
+        if self.needs_gpu:
+            variables |= GPU_REQUIRED
         if self.gpu is not None:
             variables |= {
                 "CUDA_VISIBLE_DEVICES": self.gpu,

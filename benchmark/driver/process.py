@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..errors import UsageError
 from ..run_folder import Settings
@@ -97,6 +97,10 @@ def call_preparation(name: str, settings: Settings) -> None:
 def start_guard(job: Job, share: Share) -> subprocess.Popen:
     search_path = [str(home_of(job.script)), os.environ.get("PYTHONPATH", "")]
     variables = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+    command: list[Any] = job.command()
+    if sys.getfilesystemencoding() == "ascii":  # It could not pass on a name with an accent.
+        command = [word.encode(errors="surrogateescape") for word in command]
+        variables["PYTHONUTF8"] = "1"
     guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py"))]
     cores = ",".join(map(str, share.cores))
     job.log.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +112,7 @@ def start_guard(job: Job, share: Share) -> subprocess.Popen:
         for log in logs:
             fcntl.flock(log, fcntl.LOCK_EX)  # The guard inherits these locks.
         return subprocess.Popen(
-            [*guard, cores, *job.command()],
+            [*guard, cores, *command],
             stdin=subprocess.PIPE,
             stdout=logs[0],
             stderr=subprocess.STDOUT,

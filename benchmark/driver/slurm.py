@@ -28,6 +28,15 @@ MOST_JOBS = 100  # in the queue at a time, unless --jobs says
 SECONDS_TO_SAVE = 90  # before the time limit
 SECONDS_BETWEEN_LOOKS = 5.0  # at the queue, whose controller serves a whole cluster
 MINUTES_TO_CHECK_FLAGS = 10
+# What a site or its user sets, and no flag of ours does.
+SITE_VARIABLES = (
+    "SLURM_CONF",
+    "SBATCH_ACCOUNT",
+    "SBATCH_CONSTRAINT",
+    "SBATCH_QOS",
+    "SBATCH_RESERVATION",
+    "SBATCH_WCKEY",
+)
 
 
 class Request(NamedTuple):
@@ -47,7 +56,7 @@ def ask_slurm(*command: str) -> str:
 @contextlib.contextmanager
 def outside_any_job() -> Iterator[None]:
     """The driver may be a job itself, whose variables a new one must not inherit."""
-    site = {name: os.environ[name] for name in os.environ if name.startswith("SLURM_CONF")}
+    site = {name: os.environ[name] for name in os.environ if name.startswith(SITE_VARIABLES)}
     with submitit.helpers.clean_env():
         os.environ.update(site)
         yield
@@ -104,7 +113,7 @@ class SlurmJob:
         folder = slurm_folder(self.job)
         folder.mkdir(parents=True, exist_ok=True)
         ending_path(self.job).unlink(missing_ok=True)
-        task = RunInJob(self.job, self.slurm.request.cores)
+        task = RunInJob(self.job, self.slurm.request.cores, self.slurm.request.gpus > 0)
         try:
             submitted = self.slurm.submit(self.name, folder, self.slurm.request, task)
         except UsageError as error:

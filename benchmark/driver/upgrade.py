@@ -13,7 +13,7 @@ from .flag_values import Flags
 
 # No release has changed these by a default, and a stored folder must not choose what is imported.
 TASK_SETTINGS = ("env_id", "eval_env_id", "env_wrappers", "env_kwargs", "eval_env_kwargs")
-NO_FLAGS = ("legacy_spaces", "cells_as_categories", "env_sources", "init_from")
+NO_FLAGS = ("legacy_spaces", "cells_as_categories", "spaces_version", "env_sources", "init_from")
 
 
 def under_its_stored_name(out: Path, experiment: Experiment) -> Experiment:

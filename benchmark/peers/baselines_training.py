@@ -11,12 +11,14 @@ from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
+from ..literals import from_stored
 from .envpool_adapter import EnvpoolVecEnv
 from .gymnasium_adapter import GymnasiumVecEnv
 from .record import PeerRecord, moving_clip
 from .settings import BaselinesFlags, PPOFlags
 
 RECENT_EPISODES = 100
+TORCH_ACTIVATIONS = {"tanh": "Tanh", "relu": "ReLU", "elu": "ELU", "silu": "SiLU"}
 TRAINING_SEEDS = 1
 EVALUATION_SEEDS = 0
 
@@ -24,7 +26,10 @@ EVALUATION_SEEDS = 0
 def make_env(flags: BaselinesFlags, size: int, purpose: int) -> EnvpoolVecEnv | GymnasiumVecEnv:
     seed = int(np.random.SeedSequence([flags.seed, purpose]).generate_state(1)[0]) // 4
     kind = EnvpoolVecEnv if flags.env_backend == "envpool" else GymnasiumVecEnv
-    return kind(flags.env_id, size, seed, flags.reward_clip, **flags.env_kwargs)
+    options = from_stored(flags.env_kwargs)
+    if flags.train_max_episode_steps and purpose == TRAINING_SEEDS:
+        options["max_episode_steps"] = flags.train_max_episode_steps
+    return kind(flags.env_id, size, seed, flags.reward_clip, **options)
 
 
 def make_normaliser(flags: BaselinesFlags, env: Any) -> VecNormalize | None:
@@ -60,9 +65,10 @@ class Training(BaseCallback):
         policy += "LstmPolicy" if "Recurrent" in model else "Policy"
         rate = self.annealed_rate if flags.anneal_lr else flags.learning_rate
         arguments = flags.model_arguments()
-        if isinstance(flags, PPOFlags) and flags.activation == "relu":
-            relu = "flax.linen:relu" if model.startswith("sbx") else "torch.nn:ReLU"
-            arguments["policy_kwargs"]["activation_fn"] = pkgutil.resolve_name(relu)
+        if isinstance(flags, PPOFlags):
+            name = f"torch.nn:{TORCH_ACTIVATIONS[flags.activation]}"
+            name = f"flax.linen:{flags.activation}" if model.startswith("sbx") else name
+            arguments["policy_kwargs"]["activation_fn"] = pkgutil.resolve_name(name)
         self.model = pkgutil.resolve_name(model)(
             policy, self.normaliser or self.env, learning_rate=rate, **arguments
         )
@@ -100,9 +106,9 @@ class Training(BaseCallback):
         for key, value in self.model.logger.name_to_value.items():
             if key.endswith("_loss"):
                 row["loss/" + key.removeprefix("train/").removesuffix("_loss")] = value
-        returns = self.evaluate() if with_evaluation else []
+        returns, earlier = self.record.timed_evaluation(self.evaluate if with_evaluation else list)
         if returns:
-            row["eval/return"] = float(np.mean(returns))
+            row |= earlier | {"eval/return": float(np.mean(returns))}
         self.record.log(row)
         self.logged_step = step
         self.logged_at = time.monotonic()

@@ -86,7 +86,8 @@ class Observer:
     def note_evaluation(self, step: int, metrics: Record) -> None:
         self.record.step = step // self.action_repeat
         self.score = float(metrics["eval/episode_reward"])
-        row = {"eval/return": self.score}
+        row = {"eval/return": self.score, "train/eval_seconds": self.record.eval_seconds}
+        self.record.eval_seconds += float(metrics["eval/epoch_eval_time"])
         if step:
             row["time"] = round(self.ready_at, 3)  # when its policy was ready, as our rows have it
             row["train/steps_per_second"] = metrics["training/sps"] / self.action_repeat

@@ -36,6 +36,11 @@ LIBRARIES = {
     "rejax": Library("rejax", "rejax", "rejax_training"),
     "brax": Library("brax", "playground", "brax_training"),
 }
+TASK_LIBRARIES = {  # by backend: those whose versions a report compares, if they are installed
+    "envpool": ["envpool"],
+    "gymnasium": ["gymnasium", "mujoco", "ale-py", "gymnasium-robotics"],
+    "jax": ["gymnax", "playground", "mujoco"],
+}
 
 
 def read_flags(name: str, kind: type[Shared]) -> Any:
@@ -68,7 +73,8 @@ def make_folder(flags: Any, name: str, library: Library) -> Path:
         is_used = any(path.suffix != ".partial" for path in folder.glob("*"))
         require(not is_used, f"{folder} is not empty. Give another --run-dir.")
     versions = {}
-    for package in ("envpool", "jax", "torch", library.distribution):
+    libraries = [library.distribution, *TASK_LIBRARIES[flags.env_backend]]
+    for package in ("jax", "torch", *libraries):
         for distribution in importlib.metadata.distributions(name=package):
             versions[package] = distribution.version
     config = {
@@ -81,6 +87,7 @@ def make_folder(flags: Any, name: str, library: Library) -> Path:
         "device": flags.device,
         "cores": len(usable_cores()),
         "versions": versions,
+        "task_libraries": [name for name in libraries if name in versions],
         "script_sha256": hashlib.sha256(Path(sys.argv[0]).read_bytes()).hexdigest(),
     }
     write_json(folder / "config.json", config)

@@ -5,7 +5,9 @@ import math
 import resource
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +27,7 @@ class PeerRecord:
         self.launch_time = launch_time
         self.step = 0
         self.start_up = 0.0  # seconds until the first step, where schedules begin
+        self.eval_seconds = 0.0  # so far, which a time to a score leaves out
         self.signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda number, _: self.signals.append(number))
@@ -55,6 +58,14 @@ class PeerRecord:
         row |= {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
         with (self.folder / "metrics.jsonl").open("a") as file:
             print(json.dumps(row), file=file)
+
+    def timed_evaluation(self, evaluate: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
+        """Evaluate. Also return the metric that says how long all earlier evaluations took."""
+        earlier = {"train/eval_seconds": self.eval_seconds}
+        started = time.monotonic()
+        returns = evaluate()
+        self.eval_seconds += time.monotonic() - started
+        return returns, earlier
 
     def finish(self, mean_return: float | None, returns: list[float] | None = None) -> int:
         """Returns the exit status."""

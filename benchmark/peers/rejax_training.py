@@ -16,7 +16,8 @@ from gymnax.environments import spaces as gymnax_spaces
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from ..plugins.jax_envs import as_gymnasium_space, find_jax_class, make_jax_env
+from ..literals import from_stored
+from ..plugins.jax_envs import as_gymnasium_space, find_jax_class, full_precision, make_jax_env
 from ..plugins.spaces import SpaceMap
 from .record import PeerRecord, moving_clip
 from .settings import RejaxFlags
@@ -33,7 +34,9 @@ class OlderInterface:
     default_params = math.inf
 
     def __init__(self, flags: RejaxFlags) -> None:
-        self.env, self.params = make_jax_env(find_jax_class(flags.env_id), dict(flags.env_kwargs))
+        self.env, self.params = make_jax_env(
+            find_jax_class(flags.env_id), from_stored(flags.env_kwargs)
+        )
         self.mapping = SpaceMap(
             as_gymnasium_space(self.env.observation_space, self.params),
             as_gymnasium_space(self.env.action_space, self.params),
@@ -56,7 +59,8 @@ class OlderInterface:
         return self.mapping.encode(observation), state
 
     def step(self, key: Array, state: Any, action: Array, limit: Any) -> Any:
-        result = self.env.step(key, state, action, self.params)
+        with full_precision():
+            result = self.env.step(key, state, action, self.params)
         observation, state, reward, terminated, truncated, _ = result
         features = self.mapping.encode(observation)
         clipped = jnp.clip(reward, -limit, limit)
@@ -167,6 +171,9 @@ def train(flags: RejaxFlags, _: str, record: PeerRecord) -> int:
     compiled = jax.jit(advance).lower(state, 1, *peer.schedules(0)).compile()
     evaluate = jax.jit(peer.evaluate)
 
+    def mean_return(state: Any) -> float:
+        return float(np.mean(evaluate(state)))
+
     stride = flags.num_envs * flags.num_steps
     in_a_row = math.ceil((flags.eval_every_steps or flags.log_every_steps) / stride)
     record.begin()
@@ -183,7 +190,11 @@ def train(flags: RejaxFlags, _: str, record: PeerRecord) -> int:
             "train/updates": float(np.max(state.actor_ts.step)),
         }
         if flags.eval_every_steps:
-            row["eval/return"] = float(np.mean(evaluate(state)))
+            score, earlier = record.timed_evaluation(partial(mean_return, state))
+            row |= earlier | {"eval/return": score}
         record.log(row)
+    ready = {"time": round(record.seconds(), 3), "train/eval_seconds": record.eval_seconds}
     returns = np.asarray(evaluate(state), float).tolist()
+    if not flags.eval_every_steps:
+        record.log(ready | {"eval/return": float(np.mean(returns))})
     return record.finish(float(np.mean(returns)), returns)

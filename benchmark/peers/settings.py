@@ -40,6 +40,7 @@ class Shared:
 class BaselinesFlags(Shared):
     env_backend: Literal["envpool", "gymnasium"] = "envpool"
     torch_threads: Count = 1  # as Stable-Baselines3's maintainers suggest for small networks
+    train_max_episode_steps: Count | None = None  # a time limit for training, but not evaluation
     num_envs: Count = 1
     learning_rate: Number = 3e-4
     anneal_lr: bool = False
@@ -65,7 +66,7 @@ class PPOFlags(BaselinesFlags):
     vf_coef: Number = 0.5
     max_grad_norm: Number = 0.5
     hidden_sizes: tuple[Count, ...] = (64, 64)
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     initial_log_std: Number = 0.0
 
     def network(self) -> Record:

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-import random
-from collections.abc import Iterator
 from types import ModuleType
-
-import numpy as np
 
 from ..errors import UsageError, nearest_names
 from ..secrets import shareable
@@ -16,7 +12,7 @@ from .env_errors import EnvironmentMisused, wrap_env_errors
 from .envpool_envs import EnvpoolSource
 from .flags import Flags
 from .gymnasium_envs import GymnasiumSource
-from .gymnasium_instance import seed_global_streams
+from .independence import seeded_global_streams
 from .jax_envs import JaxSource, offered_jax_tasks
 from .source import Source
 
@@ -49,19 +45,6 @@ def find_source(env_id: str, backend: str, has_wrappers: bool = False) -> type[S
     nearest = nearest_names(name, (each.rpartition(":")[2] for each in known))
     where = "" if backend == "auto" else f" for {backend}"
     raise UsageError(f"Unknown environment {name!r}{where}. Nearest: {nearest}.")
-
-
-@contextlib.contextmanager
-def seeded_global_streams(seed: int) -> Iterator[None]:
-    """Seed `random` and `np.random`, and afterwards let them go on as if nothing had drawn."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    seed_global_streams(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def open_source(algorithm: ModuleType, flags: Flags, seed: int) -> Source:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -17,10 +18,19 @@ from ..errors import warn
 from ..files import Record
 from .actions import is_legal
 from .env_errors import closing_on_error, wrap_env_errors
-from .goals import check_goals, has_goal_keys, inspect_goals
+from .goals import Judge, check_goals, describe_hindsight, goal_obstacle, inspect_goals
 from .source import Source
 from .spaces import SpaceMap
-from .steps import BROKEN_NOTE, RawStep, Step, check_steps, info_keys, inspect_steps, make_step
+from .steps import (
+    BROKEN_NOTE,
+    RawStep,
+    Step,
+    check_steps,
+    inspect_steps,
+    logged_keys,
+    make_step,
+    step_keys,
+)
 from .stored_spaces import one_line
 
 
@@ -62,7 +72,9 @@ class Environment(SpaceMap):
         self.env_id = flags.env_id
         self.num_envs = flags.num_envs
         self.seed = source.seed
-        self.keys = info_keys(flags)
+        self.episode_limit = source.episode_limit
+        self.keys = logged_keys(flags)
+        self.step_keys = step_keys(flags)
         self.totals = ["return", "length", *(f"{key}_sum" for key in flags.log_info_sum)]
         self.episode_keys = ("return", "length", *self.keys)
         self.counted_keys: set[str] = set()  # for `average_reports`
@@ -70,12 +82,8 @@ class Environment(SpaceMap):
         self.compiled_evaluation: Callable | None = None
 
         with closing_on_error(self), self.wrap_errors("during a reset"):
-            if mapping.may_have_mask and not mapping.mask_source:
-                mapping.mask_source = source.find_mask_source(self.seed)
-            # A repeat's reward is a sum, which no two goals explain.
-            may_judge = has_goal_keys(mapping.observation_space) and flags.action_repeat == 1
-            self.goal_judge = source.find_judge() if may_judge else None
-        self.has_goals = self.goal_judge is not None
+            if mapping.may_have_mask:
+                mapping = source.mapping = mapping.with_mask(source.find_mask_source(self.seed))
         super().__init__(
             mapping.observation_space,
             mapping.action_space,
@@ -83,6 +91,18 @@ class Environment(SpaceMap):
             mapping.mask_source,
             mapping.senses,
         )
+
+    @functools.cached_property
+    def goal_judge(self) -> Judge | None:
+        """Find the reward as a function of two goals. That may open one more instance."""
+        if goal_obstacle(self):
+            return None
+        with self.wrap_errors("as its compute_reward was looked for"):
+            return self.source.find_judge()
+
+    @property
+    def has_goals(self) -> bool:
+        return self.goal_judge is not None
 
     def describe(self) -> str:
         shape = " x ".join(map(str, self.observation_shape))
@@ -95,9 +115,10 @@ class Environment(SpaceMap):
         if self.frames > 1:
             seen += f" over {self.frames} frames"
         mask = f" masked by {self.mask_source}" if self.mask_source else ""
-        limit = self.source.episode_limit
+        limit = self.episode_limit
         ending = f"an episode limit of {limit}" if limit else "no episode limit"
-        return f"{seen}, actions in {one_line(self.action_space)}{mask}, {ending}"
+        actions = f"actions in {one_line(self.action_space)}{mask}"
+        return ", ".join([seen, actions, ending, *describe_hindsight(self)])
 
     def wrap_errors(
         self, when: str, refusal: str | None = None
@@ -114,7 +135,7 @@ class Environment(SpaceMap):
         findings = inspect_steps(steps)
         if before is not None and BROKEN_NOTE in steps.report:
             findings[BROKEN_NOTE] = steps.report[BROKEN_NOTE].sum()
-        if before is not None and self.has_goals and getattr(self.flags, "relabels_goals", False):
+        if before is not None and getattr(self.flags, "relabels_goals", False) and self.has_goals:
             findings["goals"] = inspect_goals(self, before, steps)
         return findings
 
@@ -145,7 +166,7 @@ class Environment(SpaceMap):
         assert self.goal_judge is not None
         shape = (-1, *self.observation_space["achieved_goal"].shape)
         with self.wrap_errors("as its reward was compiled"):
-            reward, reached = self.goal_judge(achieved.reshape(shape), goal.reshape(shape))
+            reward, reached = self.goal_judge.compiled(achieved.reshape(shape), goal.reshape(shape))
         return reward.reshape(goal.shape[:-1]), reached.reshape(goal.shape[:-1])
 
     def first_step(self) -> RawStep:
@@ -164,6 +185,7 @@ class Environment(SpaceMap):
             observation=self.add_frame(self.zeros(valid.shape), step.observation, valid),
             valid=valid,
             report=step.report | {"length": zeros},
+            info=dict.fromkeys(self.step_keys.values(), zeros),
         )
         return self.algorithm.EnvState(
             SimulatorState(source, dict.fromkeys(self.totals, zeros)), first
@@ -173,7 +195,7 @@ class Environment(SpaceMap):
         """Merge one more repeat into an action's report. NaN stands for no value."""
         merged = {}
         for name, value in now.items():
-            if name in self.totals:
+            if name in self.totals or name in self.step_keys:
                 value = value + jnp.nan_to_num(before[name])
             merged[name] = jnp.where(jnp.isnan(value), before[name], value)
         return merged
@@ -198,7 +220,8 @@ class Environment(SpaceMap):
         nothing_yet = Step(*last)._replace(
             observation=self.newest_frame(last.observation),
             reward=jnp.zeros_like(last.reward),
-            report={name: unknown for name in last.report if name != "length"},
+            report=dict.fromkeys({*last.report, *self.step_keys} - {"length"}, unknown),
+            info=None,
         )
         source, step = jax.lax.fori_loop(0, self.flags.action_repeat, repeat, (source, nothing_yet))
         return self.source.finish_repeats(source, step)
@@ -237,6 +260,10 @@ class Environment(SpaceMap):
         # Some simulators repeat the last reward and info on the step that resets.
         valid = ~state.last.done & raw.valid
         report, remainders = self.extend_reports(state, raw, valid)
+        info = {}
+        for name, key in self.step_keys.items():
+            value = report.pop(name)
+            info[key] = jnp.where(valid & ~jnp.isnan(value), value, 0)
         step = self.algorithm.TimeStep(
             observation=self.add_frame(state.last.observation, raw.observation, valid),
             reward=jnp.where(valid, raw.reward, 0),
@@ -246,5 +273,6 @@ class Environment(SpaceMap):
             game_over=raw.game_over & valid,
             report=report,
             action_mask=raw.action_mask,
+            info=info,
         )
         return self.algorithm.EnvState(SimulatorState(source, remainders), step)

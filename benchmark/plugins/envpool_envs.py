@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import functools
+import os
 import re
 import sys
 from collections.abc import Collection
@@ -19,17 +21,18 @@ from gymnasium import spaces
 from jax import Array
 from jax.experimental import io_callback
 
+from ..errors import require
 from ..files import Record
 from .actions import mask_key_in
 from .flags import Flags, changed_plugin_flags
-from .goals import Judge, make_judge
+from .goals import Judge
 from .identity import import_name
 from .source import Source, environment_options
 from .spaces import SpaceMap
 from .steps import RawStep, Step, first_raw_step, info_keys, make_step
 
-NO_EPISODE_LIMIT = 2**31 - 1  # as envpool writes it
 FAMILIES_WITHOUT_LIMIT = ("jumanji", "procgen")  # They announce one, and play on past it.
+MAZE_GOAL_RADIUS = 0.45
 MINIGRID_CELL = (11, 6, 4)  # how many objects, colours and states
 ENVPOOL_FRAME_RATES = {  # steps in a real second, by family and id. The first match counts.
     "dmc (Acrobot|Cartpole|Cheetah|Manip|Stacker)": 100,
@@ -46,13 +49,26 @@ ENVPOOL_FRAME_RATES = {  # steps in a real second, by family and id. The first m
 }
 
 
-def import_envpool() -> Any:
-    """Import envpool with a global EGL, without which 1.2.5 exits when MuJoCo draws."""
+@functools.cache
+def share_egl() -> bool:
+    """Make envpool's EGL the global one, without which 1.2.5 exits when MuJoCo draws.
+
+    Return False if it is too late: envpool is bound to the copy in its wheel, and PyOpenGL has
+    since made the system's global.
+    """
     egl: Path | str = "libEGL.so.1"
-    if imported := sys.modules.get("envpool"):  # It may then be bound to the copy in its wheel.
+    is_too_late = False
+    if (imported := sys.modules.get("envpool")) and "libEGL" not in os.getenv("LD_PRELOAD", ""):
         egl = next(Path(imported.__path__[0] + ".libs").glob("libEGL*"), egl)
+        names = list(sys.modules)
+        is_too_late = isinstance(egl, Path) and "OpenGL.EGL" in names[names.index("envpool") :]
     with contextlib.suppress(OSError):
         ctypes.CDLL(str(egl), ctypes.RTLD_GLOBAL)
+    return not is_too_late
+
+
+def import_envpool() -> Any:
+    share_egl()
     return import_name("envpool", "Install it, libegl1 and libopengl0, or change --env-backend.")
 
 
@@ -87,6 +103,9 @@ class EnvpoolSource(Source):
         self.seed = seed
         envpool = import_envpool()
         options = environment_options(flags)
+        is_drawn = options.get("render_mode") or options.get("from_pixels")
+        if is_drawn and "mujoco" in self.family_of(flags.env_id):
+            require(share_egl(), "this envpool cannot draw it. Import mujoco before envpool")
         self.picture_space = None  # of the pictures that we ask for, in place of a step's own
         if may_draw_late(flags, options):
             self.picture_space = envpool.make_spec(flags.env_id, **options).observation_space
@@ -107,8 +126,7 @@ class EnvpoolSource(Source):
         self.num_envs = flags.num_envs
         self.keys = info_keys(flags)
 
-        limit = self.envs.config["max_episode_steps"]
-        self.episode_limit = None if limit == NO_EPISODE_LIMIT else limit
+        self.episode_limit = self.pool.episode_limit
         self.ends_episodes = bool(self.episode_limit) and self.family in FAMILIES_WITHOUT_LIMIT
         self.frame_rate = envpool_frame_rate(flags.env_id)
 
@@ -128,21 +146,31 @@ class EnvpoolSource(Source):
         return module.split(".")[1:]
 
     def find_mask_source(self, seed: int) -> str | None:
+        if self.mapping.mask_key:
+            return None
         key = mask_key_in([name.removeprefix("info:") for name in self.envs.spec.state_array_spec])
         return f"info[{key!r}]" if key else None
 
     def find_judge(self) -> Judge | None:
-        """envpool offers no such function. Fetch's is a distance, as its config says."""
-        if not self.mapping.flags.env_id.startswith("Fetch"):
-            return None
+        """envpool offers no such function. These tasks' is of a distance, as their config says."""
+        env_id = self.mapping.flags.env_id
         config = self.envs.config
+        is_maze = env_id.startswith("PointMaze")
+        if not (is_maze or env_id.startswith(("Fetch", "HandReach"))):
+            return None
+        threshold = MAZE_GOAL_RADIUS if is_maze else config["distance_threshold"]
+        ends_at_goal = is_maze and not config["continuing_task"]
 
         def reward_of(achieved: Array, goal: Array) -> Array:
             distance = jnp.linalg.norm(achieved - goal, axis=-1)
-            is_far = distance > config["distance_threshold"]
-            return -1.0 * is_far if config["reward_type"] == "sparse" else -distance
+            if config["reward_type"] == "sparse":
+                return is_maze - 1.0 * (distance > threshold)  # A maze pays 1 more than the others.
+            return jnp.exp(-distance) if is_maze else -distance
 
-        return make_judge(reward_of, has_ended=None)
+        def has_ended(achieved: Array, goal: Array) -> Array:
+            return ends_at_goal & (jnp.linalg.norm(achieved - goal, axis=-1) <= threshold)
+
+        return Judge(reward_of, has_ended)
 
     def reset(self, seed: int) -> tuple[EnvpoolState, RawStep]:
         """envpool takes its seed once, when it is made."""

@@ -46,7 +46,7 @@ class EvaluationEnvs:
         if wants_pictures(flags):
             env = self.open_new(flags)
             with closing_on_error(env):
-                return Filmed(env, video, on_written)
+                return Filmed(env, video, on_written, self.algorithm.longest_episode(flags, env))
         if not self.can_keep(flags):
             return self.open_new(flags)
         if self.compiling:

@@ -37,9 +37,11 @@ class PluginFlags:
     legacy_spaces: tyro.conf.Suppress[bool] = False
     # Whether MiniGrid's cells are categories. Runs of the first two releases took them for amounts.
     cells_as_categories: tyro.conf.Suppress[bool] = True
+    # In version 1, images ignore their bounds, and whole numbers in a Box ignore most masks.
+    spaces_version: tyro.conf.Suppress[int] = 2
     # What is subtracted from each part of an observation in 64 bits, where float32 would blur it.
     observation_origin: tyro.conf.Suppress[dict] = dataclasses.field(default_factory=dict)
-    # The hash of each module of the user's that makes the task.
+    # The hash of each module of the user's that the task or the algorithm file imports.
     env_sources: tyro.conf.Suppress[dict] = dataclasses.field(default_factory=dict)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import multiprocessing.resource_tracker
 import os
@@ -25,11 +26,10 @@ from jax.experimental.buffer_callback import buffer_callback
 from ..errors import require, warn_on_error
 from ..files import Record
 from .actions import IGNORE_MASKS, MASK_KEY, MASK_METHOD, mask_key_in, random_actions
-from .env_errors import LOST_WORKER_ERRORS, OLD_GYM_CLAUSE, FaultFound
+from .env_errors import FAULT_KEY, LOST_WORKER_ERRORS, OLD_GYM_CLAUSE, SEVERAL_AGENTS, FaultFound
 from .flags import Flags
-from .goals import GOAL_KEYS, BatchedMethod, Judge, judge_on_host, make_judge
+from .goals import GOAL_KEYS, BatchedMethod, EmptyInfo, HostJudge, Judge
 from .gymnasium_instance import (
-    FAULT_KEY,
     REWARD_SPACE,
     TidyInstance,
     require_no_statistics,
@@ -37,6 +37,7 @@ from .gymnasium_instance import (
     tidy_observation,
 )
 from .identity import import_name, is_from_python, read_wrapper
+from .independence import require_independent, seeded_global_streams
 from .processes import end_processes, hiding_signals
 from .source import Source, environment_options
 from .space_parts import parts
@@ -50,6 +51,8 @@ def is_environment_maker(env_id: str) -> bool:
         return callable(import_name(env_id))
     module, _, name = env_id.rpartition(":")
     found: Any = getattr(import_name(module), name, None) if module else None
+    is_pettingzoo = "pettingzoo" in str(getattr(found, "__mro__", module)) or name == "parallel_env"
+    require(not is_pettingzoo, f"{env_id} {SEVERAL_AGENTS}.")
     is_class = inspect.isclass(found) and issubclass(found, gymnasium.Env)
     return is_class and name not in gymnasium.registry
 
@@ -69,7 +72,7 @@ def instance_makers(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> 
         partial(wrap, import_name(call.path), call.arguments, call.options)
         for call in map(read_wrapper, flags.env_wrappers)
     ]
-    values = SimpleNamespace(**vars(flags))  # A worker can then do without the algorithm file.
+    values = SimpleNamespace(**vars(flags), info_keys=flags.info_keys)  # A worker has no algorithm.
     return [
         partial(TidyInstance, spec, wrappers, values, options, seed + index, os.getpid())
         for index in range(flags.num_envs)
@@ -89,6 +92,14 @@ def make_native_vector(spec: EnvSpec, flags: Flags, options: Record) -> Any:
         options = {"reward_clipping": False} | options
     with hiding_signals():
         return gymnasium.make_vec(spec, flags.num_envs, **options)
+
+
+def spare_maker(spec: EnvSpec, flags: Flags, seed: int, options: Record, is_native: bool) -> Any:
+    """Return a function that makes one more instance in this process, or a native vector of one."""
+    flags = dataclasses.replace(flags, num_envs=1)
+    if is_native:
+        return partial(make_native_vector, spec, flags, options)
+    return instance_makers(spec, flags, seed, options)[0]
 
 
 FAR_FROM_ZERO = 1e4  # From here on, float32 blurs the small changes in a value.
@@ -149,8 +160,8 @@ class GymnasiumSource(Source):
         self.answers: queue.SimpleQueue[Step] = queue.SimpleQueue()
         self.error: BaseException | None = None
         self.unused_reset: dict[int, Any] = {}  # by its seed: one that was made to look for a mask
-        self.make_instance = instance_makers(spec, flags, seed, options)[0]
-        self.judged_instance: Any = None  # in this process, where the vector's own are not
+        self.make_instance = spare_maker(spec, flags, seed, options, self.is_native)
+        self.judged_instance: Any = None
 
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:
@@ -211,6 +222,8 @@ class GymnasiumSource(Source):
         return first_raw_step(observation, self.num_envs, info)
 
     def find_mask_source(self, seed: int) -> str | None:
+        if self.is_native and self.mapping.mask_key:
+            return None
         if self.is_native and hasattr(self.envs.unwrapped, MASK_METHOD):
             return f"{MASK_METHOD}()"
         first = self.unused_reset[seed] = self.reset_vector(seed)
@@ -220,27 +233,39 @@ class GymnasiumSource(Source):
         return f"info[{key!r}]" if key else None
 
     def find_judge(self) -> Judge | None:
-        if self.is_native:
-            task = self.envs.unwrapped
-        elif self.mapping.flags.async_envs:
+        """Ask an instance of its own, since a task's methods may change it, as a maze's do."""
+        with seeded_global_streams(self.seed):
             task = self.judged_instance = self.make_instance()
-        else:
-            task = self.envs.envs[0]
+            task.reset(seed=self.seed)
+        info = EmptyInfo()
 
         def for_batches(name: str) -> Any:
             if self.is_native:
-                return BatchedMethod(getattr(task, name)) if hasattr(task, name) else None
-            return (
-                BatchedMethod(task.get_wrapper_attr(name)) if task.has_wrapper_attr(name) else None
-            )
+                method = getattr(task.unwrapped, name, None)
+            else:
+                method = task.has_wrapper_attr(name) and task.get_wrapper_attr(name)
+            return BatchedMethod(method, info) if method else None
 
         def note_fault(error: Exception) -> None:
             self.error = error
 
         if not (reward_of := for_batches("compute_reward")):
             return None
-        judge = make_judge(reward_of, for_batches("compute_terminated"))
-        return judge_on_host(judge, self.mapping.observation_space["achieved_goal"], note_fault)
+        has_ended = for_batches("compute_terminated")
+        dtype = self.mapping.observation_space["achieved_goal"].dtype
+        return HostJudge(reward_of, has_ended, info, dtype=dtype, note_fault=note_fault)
+
+    def check_independence(self) -> None:
+        """Try two spare instances. Processes share nothing, and Gymnasium's tasks are known."""
+        flags = self.mapping.flags
+        is_the_only_one = flags.num_envs == 1 and not flags.eval_episodes
+        if self.is_native or self.takes_any_thread or is_the_only_one:
+            return
+        with contextlib.ExitStack() as spares:
+            spares.enter_context(seeded_global_streams(self.seed))
+            first = spares.enter_context(self.make_instance())
+            second = spares.enter_context(self.make_instance())
+            require_independent(first, second)
 
     def reset(self, seed: int) -> tuple[None, RawStep]:
         first = self.unused_reset.pop(seed, None) or self.reset_vector(seed)
@@ -263,7 +288,8 @@ class GymnasiumSource(Source):
         return step
 
     def try_out(self, seed: int) -> None:
-        """Take a first step, and find the values that are to be measured from an origin."""
+        """Check the instances, take a first step, and find the values that need an origin."""
+        self.check_independence()
         _, first = self.reset(seed)
         goals = [f"observation[{key!r}]" for key in GOAL_KEYS]  # They are compared with each other.
         for name, space, value in parts(self.mapping.observation_space, first.observation):

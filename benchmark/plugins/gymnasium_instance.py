@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import random
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -19,23 +18,22 @@ from gymnasium.envs.registration import EnvSpec
 
 from ..errors import UsageError, require, warn_on_error
 from ..files import Record
-from .actions import MASK_KEY, MASK_METHOD, is_legal, mask_key_in
-from .env_errors import OLD_GYM_CLAUSE, describe_fault
+from .actions import MASK_KEY, is_legal, random_actions
+from .env_errors import FAULT_KEY, OLD_GYM_CLAUSE, describe_fault
 from .flags import Flags
+from .independence import reseed_generators, seed_global_streams
+from .masks import MaskFinder, layers_of
 from .processes import end_processes
 from .space_parts import parts
 from .spaces import SpaceMap
 from .steps import RawStep, info_keys, read_info
 
-FAULT_KEY = "fault in an instance"  # of an info
 REWARD_SPACE = spaces.Box(0, 1, (), np.float64)  # Only its shape and type count.
 PLAIN_REWARDS = {float, int, np.float64, np.float32}  # which need no tidying
-
-
-def seed_global_streams(seed: int) -> None:
-    """Seed the global generators, on which some environments draw."""
-    random.seed(seed)
-    np.random.seed(seed)
+TWO_MASKS_CLAUSE = (
+    "a wrapper changes its action mask in {} but not in {}, which a loaded policy would go by. "
+    "Change it in both"
+)
 
 
 def tidy_array(name: str, space: Any, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
@@ -71,22 +69,6 @@ def require_no_statistics(env: Any) -> None:
         env = env.env
 
 
-class MaskInInfo(gymnasium.Wrapper):
-    """Keeps a Dict's mask in sight, whatever later wrappers make of the observation."""
-
-    def __init__(self, env: gymnasium.Env, key: str) -> None:
-        super().__init__(env)
-        self.key = key
-
-    def reset(self, **arguments: Any) -> tuple[Any, Record]:
-        observation, info = self.env.reset(**arguments)
-        return observation, info | {MASK_KEY: observation[self.key]}
-
-    def step(self, action: Any) -> Any:
-        observation, *rest, info = self.env.step(action)
-        return observation, *rest, info | {MASK_KEY: observation[self.key]}
-
-
 class TidyInstance(gymnasium.Wrapper):
     """Gives only what its space declares and the info to log, and hands on a fault as data."""
 
@@ -107,36 +89,46 @@ class TidyInstance(gymnasium.Wrapper):
         unchecked = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
         env = gymnasium.make(unchecked, **options)
         self.episode_limit = env.spec and env.spec.max_episode_steps
-        key = mask_key_in(getattr(env.observation_space, "spaces", ()))
-        if wrappers and key and flags.action_masks:
-            env = MaskInInfo(env, key)
         for wrapper in wrappers:
             env = wrapper(env)
             self.episode_limit = env.spec and env.spec.max_episode_steps
+        reseed_generators(env, seed)
         super().__init__(env)
         if not flags.resume:  # A run that began with such a wrapper may go on as it was.
             require_no_statistics(env)
         self.mapping = SpaceMap(env.observation_space, env.action_space, flags)
         self.repeats = flags.action_repeat
         self.keys = info_keys(flags)
+        self.mask_finder = MaskFinder(env) if self.mapping.may_have_mask else None
         self.mask_source: str | None = None  # once it has given one
+        stacks = gymnasium.wrappers.FrameStackObservation
+        self.has_frames = any(isinstance(layer, stacks) for layer in layers_of(env))
 
     def read_mask(self, observation: Any, info: Record) -> Record:
-        """Make an info that holds the encoded mask, or an empty one."""
+        """Make an info that holds the mask, with its parts joined, or an empty one."""
+        found = self.mask_finder and self.mask_finder.find(observation, info)
+        if not found:
+            return {}
+        if not self.mask_source:
+            is_gone = found.source.startswith("observation") and not self.mapping.mask_key
+            self.mask_source = f"an inner {found.source}" if is_gone else found.source
+            self.mapping = self.mapping.with_mask(self.mask_source)
         mapping = self.mapping
-        if not mapping.may_have_mask:
-            return {}
-        if mapping.mask_key:
-            mask = observation[mapping.mask_key]
-        elif self.env.has_wrapper_attr(MASK_METHOD):
-            self.mask_source = f"{MASK_METHOD}()"
-            mask = self.env.get_wrapper_attr(MASK_METHOD)()
-        elif (key := mask_key_in(info)) and info[key] is not None:
-            self.mask_source = f"info[{key!r}]"
-            mask = info[key]
+        if mapping.mask_key and found.source == self.mask_source and self.has_frames:
+            mask = mapping.mask_in(observation)
         else:
-            return {}
-        return {MASK_KEY: mapping.encode_mask(mask).astype("float32")}
+            mask = mapping.encode_mask(found.value)
+        if mapping.mask_key and found.source != self.mask_source:
+            is_same = np.array_equal(mask, mapping.mask_in(observation))
+            require(is_same, TWO_MASKS_CLAUSE.format(found.source, self.mask_source))
+        return {MASK_KEY: mask[mapping.possible].astype("float32")}
+
+    def random_action(self, random: np.random.Generator, mask: np.ndarray | None) -> Any:
+        """Draw an action that a mask from `read_mask` allows."""
+        mapping = self.mapping
+        legal = None if mask is None else mapping.encode_mask(mask[None], (1,))
+        noise = random.random((1, mapping.action_size))
+        return mapping.decode(random_actions(mapping, noise, legal))[0]
 
     def reset(self, **arguments: Any) -> tuple[Any, Record]:
         try:
@@ -155,6 +147,9 @@ class TidyInstance(gymnasium.Wrapper):
                 is_sum = name != key
                 numbers[name] = value + (numbers.get(name, 0) if is_sum else 0)
 
+    def allows(self, action: Any, mask: np.ndarray) -> bool:
+        return is_legal(self.mapping.indices_of(action), self.mapping.encode_mask(mask))
+
     def repeat_action(self, action: Any) -> RawStep:
         """Repeat an action until the episode ends, or the action is no longer legal."""
         total = 0.0
@@ -170,8 +165,7 @@ class TidyInstance(gymnasium.Wrapper):
                 masks = {}
                 break
             masks = self.read_mask(observation, info)
-            is_repeated = masks and self.repeats > 1
-            if is_repeated and not is_legal(self.mapping.indices_of(action), masks[MASK_KEY]):
+            if masks and self.repeats > 1 and not self.allows(action, masks[MASK_KEY]):
                 break
         return RawStep(
             observation=tidy_observation(self.mapping, observation),

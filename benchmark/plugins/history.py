@@ -9,8 +9,9 @@ from typing import Any
 
 from ..errors import warn
 from ..files import Record, read_json
-from ..run_folder import share_of_budget
+from ..run_folder import edited_modules, share_of_budget
 from .flags import VIEWING_SETTINGS, Flags, changed_plugin_flags
+from .versions import task_libraries
 
 SCORING_SETTINGS = (
     "eval_env_backend",
@@ -72,10 +73,13 @@ def complete_config(algorithm: ModuleType, run: Any, devices: int, seeds: int) -
     config = run.config
     flags = run.flags
     is_plain = isinstance(run.env, algorithm.EnvPool)
-    changed = changed_plugin_flags(flags) - VIEWING_SETTINGS - {"render_fps"}
+    changed = changed_plugin_flags(flags) - VIEWING_SETTINGS - {"render_fps", "env_sources"}
     config["needs_jitrl"] = bool(changed) or not is_plain
     config["eval_env_backend"] = flags.eval_env_backend or flags.env_backend
     config["devices"] = devices
+    libraries = task_libraries(flags, run.env)
+    config["versions"] = config["versions"] | libraries
+    config["task_libraries"] = sorted(libraries)
     if seeds > 1:
         config["seeds_in_process"] = max(seeds, config.get("seeds_in_process", 1))
     if flags.track:
@@ -88,5 +92,5 @@ def complete_config(algorithm: ModuleType, run: Any, devices: int, seeds: int) -
     if run.saved_step is not None:
         record_spent_budget(run, stored)
         stored_settings = read_json(run.folder / "config.json")["settings"]
-        if stored_settings.get("env_sources", flags.env_sources) != flags.env_sources:
+        if edited_modules(stored_settings.get("env_sources", {}), flags.env_sources):
             remember(config, "earlier_env_sources", stored.env_sources)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import hashlib
 import importlib.machinery
 import importlib.metadata
@@ -13,16 +14,22 @@ import io
 import json
 import os
 import pkgutil
+import random
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from ..errors import UsageError, require
+from ..literals import evaluate_literal
 
 FROM_PYTHON = "from-python"  # in place of a module, for an object that a run can name but not store
+# import_module("name"), and "name:Class" as an entry point has it
+IMPORT_BY_TEXT = re.compile(rb"""import(?:_module|__)\(\s*["']([\w.]+)|["']([\w.]+):\w+["']""")
 
 
 class GivenObject(NamedTuple):
@@ -73,8 +80,8 @@ def read_wrapper(text: str) -> WrapperCall:
         call: Any = ast.parse(f"wrapper({rest if bracket else ')'}", mode="eval").body
         if not isinstance(call.func, ast.Name) or not all(each.arg for each in call.keywords):
             raise ValueError("it is no single call")
-        arguments = [ast.literal_eval(each) for each in call.args]
-        options = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+        arguments = [evaluate_literal(each) for each in call.args]
+        options = {each.arg: evaluate_literal(each.value) for each in call.keywords}
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(
             f"The arguments of the wrapper {path} must be Python literals, as in "
@@ -103,18 +110,29 @@ def locate_module(module: str) -> list[Path]:
     return [Path(place).absolute() for place in places]
 
 
-def imported_by(module: str, file: Path) -> list[str]:
-    """List the names in a file's import statements, any of which may be a module."""
-    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+@functools.lru_cache(1024)
+def imports_in(source: bytes, package: str) -> list[str]:
+    """List what a file imports, by statements or as text. Any of the names may be a module."""
     names = []
     with contextlib.suppress(SyntaxError, ImportError):  # Importing it will say what is wrong.
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return names
+    return names + [b"".join(found).decode() for found in IMPORT_BY_TEXT.findall(source)]
+
+
+def imported_by(module: str, file: Path) -> list[str]:
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    return imports_in(file.read_bytes(), package)
+
+
+def source_file(module: str) -> Path | None:
+    places = locate_module(module)
+    is_found = len(places) == module.count(".") + 1 and places[-1].suffix == ".py"
+    return places[-1] if is_found else None
 
 
 def is_library(module: str, file: Path) -> bool:
@@ -123,22 +141,33 @@ def is_library(module: str, file: Path) -> bool:
     return is_installed or top == "jitrl" or top in sys.stdlib_module_names
 
 
-def hash_own_modules(modules: Iterable[str]) -> dict[str, str]:
-    """Hash those modules that are the user's own, and the user's modules that they import."""
-    hashes = {}
+def hash_module(name: str, file: Path) -> str:
+    """Hash a module's file. One that is loaded keeps its hash until it is loaded again."""
+    digest = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return vars(spec).setdefault("jitrl_source_hash", digest) if spec else digest
+
+
+def own_modules(modules: Iterable[str]) -> dict[str, Path]:
+    """Find those modules that are the user's own, and all of the user's that they import."""
+    files = {}
     seen = set()
     waiting = list(modules)
     while waiting:
         module = waiting.pop()
-        if module in seen:
+        top = module.partition(".")[0]
+        if module in seen or top in {*sys.stdlib_module_names, "jitrl", "__main__", ""}:
             continue
         seen.add(module)
-        places = locate_module(module)
-        is_found = len(places) == module.count(".") + 1 and places[-1].suffix == ".py"
-        if is_found and not is_library(module, places[-1]):
-            hashes[module] = hashlib.sha256(places[-1].read_bytes()).hexdigest()[:12]
-            waiting += imported_by(module, places[-1])
-    return dict(sorted(hashes.items()))
+        file = source_file(module)
+        if file and not is_library(module, file):
+            files[module] = file
+            waiting += [*imported_by(module, file), module.rpartition(".")[0]]
+    return dict(sorted(files.items()))
+
+
+def hash_own_modules(modules: Iterable[str]) -> dict[str, str]:
+    return {name: hash_module(name, file) for name, file in own_modules(modules).items()}
 
 
 class SourcePickler(cloudpickle.Pickler):
@@ -150,6 +179,10 @@ class SourcePickler(cloudpickle.Pickler):
         self.modules: set[str] = set()
 
     def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+            return "generator"  # Each instance's is seeded anew.
+        if type(value) in (set, frozenset) and all(type(each) is str for each in value):
+            return repr(sorted(value))  # Its order changes with the process.
         if not (inspect.isclass(value) or inspect.isfunction(value) or inspect.ismodule(value)):
             return None
         module = inspect.getmodule(value)

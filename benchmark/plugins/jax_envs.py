@@ -8,6 +8,7 @@ import importlib.machinery
 import importlib.metadata
 import importlib.util
 import inspect
+import random
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -22,9 +23,11 @@ from ..errors import UsageError, require
 from ..files import Record
 from .actions import IGNORE_MASKS, MASK_KEY, MASK_METHOD, mask_key_in, random_actions
 from .collectives import is_on_several_devices, own_key
+from .env_errors import SEVERAL_AGENTS
 from .flags import Flags
-from .goals import Judge, make_judge, with_two_arguments
+from .goals import EmptyInfo, Judge, with_two_arguments
 from .identity import import_name, is_from_python
+from .independence import are_equal, seeded_global_streams
 from .source import Source, environment_options
 from .spaces import SpaceMap
 from .steps import RawStep, Step, first_raw_step, info_keys, make_step
@@ -34,6 +37,10 @@ RUN_ONCE = {"xla_backend_optimization_level": 0}  # To optimise such a program w
 JAX_PROTOCOL = (
     "step must return observation, state, reward, terminated, truncated, info, reset at an "
     "episode's end, and keep info['final_observation']. jitrl.envs.episodes does all that"
+)
+GLOBAL_DRAW_CLAUSE = (
+    "it draws from np.random or random, which happens only once, as it is compiled. Every episode "
+    "would get the same numbers. Draw from its key, with jax.random"
 )
 INFO_MASK_CLAUSE = (
     "its action mask is only in the info of a step, so an episode's first action would have none. "
@@ -103,6 +110,11 @@ def with_firm_type(array: Array) -> Array:
     return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
 
+def full_precision() -> Any:
+    """Keep a GPU from rounding a simulator's matrix products to TF32."""
+    return jax.default_matmul_precision("highest")
+
+
 class JaxState(NamedTuple):
     key: Array
     task: Any  # the environments' own state
@@ -121,9 +133,12 @@ class JaxSource(Source):
         kind = find_jax_class(flags.env_id)
         if options.pop("render_mode", None) and not hasattr(kind, "draw"):
             is_offered = flags.env_id in offered_jax_envs()
-            twin = "backend envpool" if is_offered else "id with a Gymnasium twin"
-            raise UsageError(f"it has no pictures. Add --eval-env-{twin}")
+            twin = (
+                "--eval-env-backend envpool" if is_offered else "a Gymnasium twin as --eval-env-id"
+            )
+            raise UsageError(f"it has no pictures. Add {twin}")
         self.env, self.params = make_jax_env(kind, options)
+        require(not hasattr(self.env, "possible_agents"), f"it {SEVERAL_AGENTS}")
         self.mapping = SpaceMap(
             as_gymnasium_space(self.env.observation_space, self.params),
             as_gymnasium_space(self.env.action_space, self.params),
@@ -171,6 +186,8 @@ class JaxSource(Source):
         return self.env.own_state(task) if hasattr(self.env, "own_state") else task
 
     def find_mask_source(self, seed: int) -> str | None:
+        if self.mapping.mask_key:
+            return None
         if hasattr(self.env, MASK_METHOD):
             return f"{MASK_METHOD}(state)"
         start = self.start_all.eval_shape(seed, size=self.num_envs)
@@ -192,16 +209,19 @@ class JaxSource(Source):
         return self.mapping.encode_mask(mask, (size,))
 
     def find_judge(self) -> Judge | None:
+        info = EmptyInfo()
+
         def for_batches(name: str) -> Any:
             method = getattr(self.env, name, None)
-            return method and jax.vmap(with_two_arguments(method, self.params))
+            return method and jax.vmap(with_two_arguments(method, info, self.params))
 
         reward_of = for_batches("compute_reward")
-        return reward_of and make_judge(reward_of, for_batches("compute_terminated"))
+        return reward_of and Judge(reward_of, for_batches("compute_terminated"), info)
 
     def start(self, seed: Array, size: int) -> JaxState:
         keys = jax.random.split(jax.random.PRNGKey(seed), size + 1)
-        result = jax.vmap(lambda key: self.env.reset(key, self.params))(keys[1:])
+        with full_precision():
+            result = jax.vmap(lambda key: self.env.reset(key, self.params))(keys[1:])
         require(type(result) is tuple and len(result) == 2, "reset must return observation, state")
         observation, task = jax.tree.map(with_firm_type, result)
         return JaxState(keys[0], task, observation, has_ended=jnp.zeros(size, bool))
@@ -219,7 +239,8 @@ class JaxSource(Source):
         if is_on_several_devices():
             step_keys = jax.random.split(own_key(keys[1]), len(action))
         step_all = jax.vmap(self.env.step, (0, 0, 0, None))
-        result = step_all(step_keys, simulator.task, self.mapping.decode(action), self.params)
+        with full_precision():
+            result = step_all(step_keys, simulator.task, self.mapping.decode(action), self.params)
         require(len(result) == 6, f"its step returns {len(result)} values. {JAX_PROTOCOL}")
         observation, task, reward, terminated, truncated, info = result
         has_final = "final_observation" in (info or ())
@@ -257,8 +278,12 @@ class JaxSource(Source):
             following, step = self.step(simulator, action, None)
             return following, (digest(step.observation), step.done & ~simulator.has_ended)
 
-        start = self.start_all(0, size=1)
-        seen, done = jax.device_get(jax.lax.scan(play, start, noises)[1])
+        with seeded_global_streams(0):
+            untouched = (random.getstate(), np.random.get_state())
+            start = self.start_all(0, size=1)
+            seen, done = jax.device_get(jax.lax.scan(play, start, noises)[1])
+            has_drawn = not are_equal(untouched, (random.getstate(), np.random.get_state()))
+        require(not has_drawn, GLOBAL_DRAW_CLAUSE)
         ends = np.flatnonzero(done[:-1])
         if ends.size and ends[0] > 0:
             first = digest(self.mapping.encode(jax.device_get(start.observation), (1,)))

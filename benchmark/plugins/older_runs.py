@@ -7,7 +7,12 @@ import numpy as np
 from ..files import Record
 
 # As a file's LEGACY is for its own settings.
-PLUGIN_LEGACY = {"legacy_spaces": True, "action_masks": False, "cells_as_categories": False}
+PLUGIN_LEGACY = {
+    "legacy_spaces": True,
+    "action_masks": False,
+    "cells_as_categories": False,
+    "spaces_version": 1,
+}
 # The step budgets of the first release's presets. It did not note whether the user chose one.
 FIRST_PRESET_BUDGETS = {60e3, 200e3, 300e3, 650e3, 900e3, 1e6, 2.1e6, 8e6, 10e6, 100e6}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ import jax
 from ..errors import RunError, UsageError, as_flag, require, warn
 from ..files import Record, read_json
 from ..flag_types import raising_tyro_errors
+from ..literals import parse_arguments
 from ..spelling import DEEPEST_NESTING, nesting_of
 from .backends import SOURCES, find_source, open_source
 from .devices import check_devices, offer_cores
@@ -27,20 +29,23 @@ from .flags import (
     evaluation_flags,
     wants_pictures,
 )
+from .goals import hindsight_obstacle
 from .history import tracking_account
-from .identity import GIVEN_OBJECTS, hash_own_modules, import_name, is_from_python
-from .trust import classes_named, modules_named, require_trusted
+from .identity import GIVEN_OBJECTS, hash_own_modules, import_name, imports_in, is_from_python
+from .trust import classes_named, require_trusted
+from .versions import task_modules
 
 INPUT_SETTINGS = {  # which are tied to the weights
     "actor_keys",
     "frame_stack",
     "legacy_spaces",
     "cells_as_categories",
+    "spaces_version",
     "observation_origin",
 }
 TASK_SETTINGS = {"env_wrappers", "action_masks"}
 WARM_START_SETTINGS = {"eval_env_id", "eval_env_backend", "eval_env_kwargs", "async_envs"}
-TRAIT_WORDS = {"images", "goals", "coarse"}
+TRAIT_WORDS = {"images", "goals", "hindsight", "coarse", "no-images", "no-goals"}
 COARSE_RATE = 20  # steps in a real second, or fewer
 LOGGED_NAMES = {  # under train/ or eval/, which an info value therefore cannot have
     "return",
@@ -56,15 +61,33 @@ LOGGED_NAMES = {  # under train/ or eval/, which an info value therefore cannot 
     "steps_per_second",
     "mean_reward",
     "budget_spent",
+    "eval_seconds",
     "cut_episodes",
+    "cut_at_length",
     "non_finite_endings",
 }
+
+
+def with_stored_arguments(arguments: Sequence[str]) -> list[str]:
+    """Rewrite --env-kwargs as a run stores them, which keeps tuples and infinity."""
+    words: list[str] = []
+    for word in arguments:
+        words += (
+            word.split("=", 1) if word.replace("_", "-").startswith("--env-kwargs=") else [word]
+        )
+    for index, flag in enumerate(words[:-1]):
+        if flag.replace("_", "-") == "--env-kwargs":
+            with contextlib.suppress(
+                ValueError, RecursionError, UsageError
+            ):  # The flag refuses it.
+                words[index + 1] = json.dumps(parse_arguments(words[index + 1]))
+    return words
 
 
 def read_command(algorithm: ModuleType, arguments: Sequence[str]) -> Record:
     """Parse the flags that were given, into the form in which a run stores them."""
     with raising_tyro_errors():
-        given = algorithm.parse_arguments(arguments, plugin=PluginFlags)
+        given = algorithm.parse_arguments(with_stored_arguments(arguments), plugin=PluginFlags)
     for name, value in given.items():
         is_shallow = nesting_of(value) <= DEEPEST_NESTING
         require(is_shallow, f"{as_flag(name)} is nested more than {DEEPEST_NESTING} deep.")
@@ -139,22 +162,22 @@ def traits_of(algorithm: ModuleType, flags: Flags, known_words: set[str]) -> set
     try:
         with contextlib.chdir(Path.cwd()):  # An environment may change the working folder.
             env = Environment(algorithm, open_source(algorithm, one_instance, seed=0))
-            env.close()
+            with contextlib.closing(env):
+                traits = {
+                    "images": bool(env.image_shapes),
+                    "goals": env.has_goals,
+                    "hindsight": not hindsight_obstacle(env),
+                    "coarse": env.source.frame_rate <= COARSE_RATE,
+                }
     except (UsageError, RunError):  # The run will open it too, and say what is wrong.
         return set()
-    traits = {
-        "images": bool(env.image_shapes),
-        "goals": env.has_goals,
-        "coarse": env.source.frame_rate <= COARSE_RATE,
-    }
     return {word for word, is_there in traits.items() if is_there}
 
 
-def hash_task(flags: Flags) -> dict[str, str]:
-    modules = [module for _, _, module in modules_named(dict(vars(flags)))]
-    for task in (flags, evaluation_flags(flags)):
-        modules += find_source(task.env_id, task.env_backend).modules_behind(task.env_id)
-    hashes = hash_own_modules(modules)
+def hash_sources(algorithm: ModuleType, flags: Flags) -> dict[str, str]:
+    """Hash the user's code behind the task, and the modules that the algorithm file imports."""
+    helpers = imports_in(algorithm.SCRIPT, package="")
+    hashes = hash_own_modules([*task_modules(flags), *helpers])
     for _, name in classes_named(dict(vars(flags))):
         if is_from_python(name):
             import_name(name)  # which asks for it, if it has not been given
@@ -203,9 +226,9 @@ def resolve_flags(algorithm: ModuleType, arguments: Sequence[str]) -> Flags:
     algorithm.require_at_most(
         task, num_envs=training.most_envs(task), eval_num_envs=scoring.most_envs(task)
     )
-    words = {task.env_id, *training.family_of(task.env_id), training.name, jax.default_backend()}
-    words |= traits_of(algorithm, task, words)
+    words = {task.env_id, *training.family_of(task.env_id), training.name}
+    words |= traits_of(algorithm, task, {*words, jax.default_backend()})
     defaults = training.defaults_of(task.env_id)
     flags = algorithm.apply_presets(given, chosen | backends, words, defaults)
     check_flags(algorithm, flags, given)
-    return dataclasses.replace(flags, env_sources=hash_task(flags))
+    return dataclasses.replace(flags, env_sources=hash_sources(algorithm, flags))

@@ -26,6 +26,7 @@ from ..files import (
     trim_cache,
     unique_stamp,
 )
+from ..literals import from_stored, tag_array
 from ..script.sections import require_unedited
 from ..secrets import shareable
 from .backends import SOURCES, open_source
@@ -35,6 +36,7 @@ from .environment import Environment
 from .envpool_envs import EnvpoolSource
 from .evaluation import EvaluationEnvs
 from .flags import Flags, PluginFlags
+from .goals import require_relabelling
 from .history import complete_config
 from .identity import import_name
 from .iteration import (
@@ -49,7 +51,6 @@ from .iteration import (
 from .older_runs import upgrade_arrays, upgrade_settings
 from .processes import exiting_at_second_signal, leaving_no_workers
 from .resolving import resolve_flags
-from .source import tag_array, untag
 from .spaces import SpaceMap, space_map_of
 from .stored_spaces import read_spaces, require_same_masks, require_same_meaning, write_spaces
 from .supervision import RowCallback, Supervisor
@@ -66,6 +67,11 @@ def use_compilation_cache() -> None:
         trim_cache(folder, COMPILATION_CACHE_BYTES)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def info_keys_of(algorithm: ModuleType) -> tuple[str, ...]:
+    keys = getattr(algorithm, "INFO_KEYS", ())
+    return (keys,) if isinstance(keys, str) else tuple(keys)  # ("cost") lacks only its comma.
 
 
 def require_playable(algorithm: ModuleType, env: Environment) -> None:
@@ -85,7 +91,10 @@ class Plugins:
     def __init__(self, algorithm: ModuleType) -> None:
         self.algorithm = algorithm
         bases = (PluginFlags, algorithm.Flags)
-        self.Flags = dataclasses.make_dataclass("Flags", [], bases=bases, frozen=True)
+        constants = {"info_keys": property(lambda _: info_keys_of(algorithm))}
+        self.Flags = dataclasses.make_dataclass(
+            "Flags", [], bases=bases, namespace=constants, frozen=True
+        )
         self.callback: RowCallback | None = None  # of jitrl.train
         self.seeds_in_process = 0  # while plugins.seeds trains several
         self.forget_runs()
@@ -156,7 +165,7 @@ class Plugins:
         is_resumed = flags.resume and folder.resolve() == (self.home / flags.resume).resolve()
         if is_resumed and counters.env_state is not None:
             with env.wrap_errors("while its state was restored"):
-                env.source.load_state(json.loads(json.dumps(counters.env_state), object_hook=untag))
+                env.source.load_state(from_stored(counters.env_state))
         return upgrade_arrays(arrays)
 
     def shareable(self, flags: Flags) -> Record:
@@ -193,6 +202,8 @@ class Plugins:
             if isinstance(env, Environment) and not (flags.resume or flags.init_from):
                 with env.wrap_errors("at its first step"):
                     env.source.try_out(seed)
+            if isinstance(env, Environment) and getattr(flags, "relabels_goals", False):
+                require_relabelling(env)
             self.evaluation_envs.try_out(flags, env)
         count = 1 if self.seeds_in_process else count_devices(self.algorithm, flags)
         self.layout = Layout(self.algorithm, env, jax.devices()[:count]) if count > 1 else None

@@ -20,10 +20,11 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..errors import RunError, UsageError, exit_status_of
+from ..errors import RunError, UsageError, exit_status_of, require
 from ..script.module import as_our_errors, import_script
 from .flags import Flags
 from .iteration import Program, join_replay, padded_plan, plan_call, split_replay, unpack_summaries
@@ -41,20 +42,71 @@ def stack(place: NamedSharding, *arrays: Any) -> jax.Array:
     return jax.device_put(np.stack(arrays), place)
 
 
+@partial(jax.jit, donate_argnums=0)
+def put_slot(stacked: Any, replay: Any, slot: int) -> Any:
+    return jax.tree.map(lambda whole, part: whole.at[slot].set(part), stacked, replay)
+
+
 class StackedProgram:
     """Holds the learners and states of many seeds. Each device takes an equal share of them."""
 
-    def __init__(self, algorithm: ModuleType, env: Any, learners: list, states: list) -> None:
-        devices = jax.devices()[: len(learners)]
-        self.size = len(devices) * math.ceil(len(learners) / len(devices))  # with spare copies
-        mesh = Mesh(np.array(devices), "seeds")
-        by_seed = PartitionSpec("seeds")
-        self.place = NamedSharding(mesh, by_seed)
-        self.learner, self.replay = split_replay(self.stack_all(learners))
+    def __init__(self, algorithm: ModuleType, env: Any, count: int) -> None:
+        self.algorithm = algorithm
+        self.env = env
+        self.devices = jax.devices()[:count]
+        self.share = math.ceil(count / len(self.devices))
+        self.size = self.share * len(self.devices)  # with spare copies
+        self.mesh = Mesh(np.array(self.devices), "seeds")
+        self.place = NamedSharding(self.mesh, PartitionSpec("seeds"))
+        learner = jax.eval_shape(partial(algorithm.init_training, env.flags, env), 0)
+        self.replay_shapes = split_replay(learner)[1]
+        self.require_room()
+        self.replays = [self.empty_replays(device) for device in self.devices]
+
+    def require_room(self) -> None:
+        """Check for a device's buffers, and one more that is being loaded. Cores share memory."""
+        if self.replay_shapes is None or not hasattr(self.algorithm, "free_memory"):
+            return
+        shapes = jax.tree.leaves(self.replay_shapes)
+        count = 1 + (self.size if jax.default_backend() == "cpu" else self.share)
+        size = count * sum(each.size * each.dtype.itemsize for each in shapes)
+        free = self.algorithm.free_memory(1)
+        require(
+            size < 0.8 * free,
+            f"{count} replay buffers take {size / 1e9:,.1f} GB, and the device has "
+            f"{free / 1e9:.1f} GB free. Lower --seeds-per-process or --buffer-size.",
+        )
+
+    def empty_replays(self, device: Any) -> Any:
+        def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+            return jnp.zeros((self.share, *like.shape), like.dtype, device=device)
+
+        return jax.tree.map(zeros, self.replay_shapes)
+
+    def take_replay(self, index: int, learner: Any) -> Any:
+        """Move a seed's buffer to its place on its device, and return the rest of its learner."""
+        learner, replay = split_replay(learner)
+        if replay is not None:
+            device, slot = divmod(index, self.share)
+            replay = jax.device_put(replay, self.devices[device])
+            stacked = put_slot(self.replays[device], replay, slot)
+            self.replays[device] = jax.block_until_ready(stacked)
+        return learner
+
+    def join_devices(self, *shares: jax.Array) -> jax.Array:
+        shape = (self.size, *shares[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, self.place, shares)
+
+    def compile(self, learners: list, states: list) -> None:
+        algorithm = self.algorithm
+        by_seed = self.place.spec
+        self.learner = self.stack_all(learners)
+        self.replay = jax.tree.map(self.join_devices, *self.replays)
+        self.replays = []
         self.state = self.stack_all(states)
         advance = jax.shard_map(
-            jax.vmap(Program(algorithm, env).advance, in_axes=(0, 0, 0, 0, None)),
-            mesh=mesh,
+            jax.vmap(Program(algorithm, self.env).advance, in_axes=(0, 0, 0, 0, None)),
+            mesh=self.mesh,
             in_specs=(by_seed, by_seed, by_seed, by_seed, PartitionSpec()),
             out_specs=by_seed,
             check_vma=False,
@@ -65,7 +117,7 @@ class StackedProgram:
         self.compiled = jitted.lower(self.learner, self.replay, self.state, plans, 0).compile()
 
     def stack_all(self, trees: list) -> Any:
-        return jax.tree.map(partial(stack, self.place), *(trees * 2)[: self.size])
+        return jax.tree.map(partial(stack, self.place), *(trees * self.size)[: self.size])
 
     def advance(self, plans: dict[int, list[float]], count: int) -> Any:
         """Run `count` iterations, and fetch the learners, observations and summaries."""
@@ -76,7 +128,14 @@ class StackedProgram:
         return jax.device_get((self.learner, *outputs))
 
     def replay_of(self, index: int) -> Any:
-        return jax.tree.map(operator.itemgetter(index), self.replay)
+        """Copy a seed's buffer on the device that holds it."""
+        device, slot = divmod(index, self.share)
+
+        def own_part(stacked: jax.Array) -> jax.Array:
+            shards = {shard.device: shard.data for shard in stacked.addressable_shards}
+            return shards[self.devices[device]][slot]
+
+        return jax.tree.map(own_part, self.replay)
 
 
 class SeedGroup:
@@ -109,10 +168,11 @@ class SeedGroup:
         self.training = [index for index in self.training if self.runs[index] not in self.failed]
 
     def open(self, runs: list[Any], env: Any) -> StackedProgram | None:
+        program = StackedProgram(self.algorithm, env, len(runs))
         states = []
         for run in runs:
             with self.guarding(run):
-                learner = run.load_or_init_learner(env)
+                learner = program.take_replay(len(self.runs), run.load_or_init_learner(env))
                 if not run.is_finished():
                     run.announce()
                     states.append(env.reset(self.algorithm.training_seed(run.flags)))
@@ -120,8 +180,7 @@ class SeedGroup:
                     self.runs.append(run)
         if not self.runs:
             return None
-        program = StackedProgram(self.algorithm, env, self.learners, states)
-        self.learners = [split_replay(learner)[0] for learner in self.learners]
+        program.compile(self.learners, states)
         self.algorithm.seams().evaluation_envs.prepare(env.flags, self.learners[0].agent)
         self.training = list(range(len(self.runs)))
         self.for_each_run(lambda _, run: run.start())
@@ -161,7 +220,7 @@ class SeedGroup:
             """Save at once, since the device goes on with the other seeds."""
             if run.fraction_used() >= 1 or self.algorithm.STOP.requested:
                 self.training.remove(index)
-                if run.update_metrics or run.first_step or not run.flags.time_budget:
+                if run.counters.step or not run.flags.time_budget:
                     save(index, run)
 
         self.for_each_run(save_if_over)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import json
 from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
 from jax import Array
 
 from ..files import Record
+from ..literals import from_stored
 from .flags import Flags
 from .goals import Judge
 from .spaces import SpaceMap
@@ -60,7 +58,7 @@ class Source(Protocol):
         return []
 
     def find_mask_source(self, seed: int) -> str | None:
-        """Say in words where masks come from, if there are any outside the observation."""
+        """Say in words where masks come from, or return None for the observation's, if any."""
 
     def find_judge(self) -> Judge | None:
         """Find the task's reward as a function of two goals, if it has that."""
@@ -103,23 +101,9 @@ class Source(Protocol):
         return None
 
 
-def tag_array(array: np.ndarray) -> Record:
-    """Serve as the `default` of json.dumps."""
-    return {"__array__": array.tolist(), "dtype": array.dtype.str}
-
-
-def untag(entry: Record) -> Any:
-    """Serve as the `object_hook` of json.loads, for arrays and the literals that JSON lacks."""
-    if "__array__" in entry:
-        return np.array(entry["__array__"], entry["dtype"])
-    if "__literal__" in entry:
-        return ast.literal_eval(entry["__literal__"])
-    return entry
-
-
 def environment_options(flags: Flags) -> Record:
     """Copy --env-kwargs as the environment gets them, with any limit on training episodes."""
-    options = json.loads(json.dumps(flags.env_kwargs), object_hook=untag)
+    options = from_stored(flags.env_kwargs)
     if flags.train_max_episode_steps:
         options["max_episode_steps"] = flags.train_max_episode_steps
     return options

@@ -54,11 +54,10 @@ def is_image(space: Any, most_axes: int) -> bool:
 
 def require_supported(name: str, space: Any) -> None:
     is_known = isinstance(space, CATEGORY_SPACES | spaces.Box | spaces.MultiBinary)
-    require(
-        is_known and 0 < spaces.flatdim(space) <= LARGEST_PART,
-        f"its {name} is {space!r:.80}. Change that, or add --env-wrappers, to make it 1 to "
-        f"{LARGEST_PART:,} numbers",
-    )
+    kinds = "a Box, Discrete, MultiDiscrete or MultiBinary"
+    remedy = f"its {name} is {space!r:.80}. Change that, or add --env-wrappers, to make it"
+    require(is_known, f"{remedy} {kinds}")
+    require(0 < spaces.flatdim(space) <= LARGEST_PART, f"{remedy} 1 to {LARGEST_PART:,} numbers")
 
 
 def as_image(space: Any, value: Any, batch: tuple[int, ...]) -> Any:
@@ -68,6 +67,17 @@ def as_image(space: Any, value: Any, batch: tuple[int, ...]) -> Any:
     sides = np.sort(np.argsort(space.shape, kind="stable")[-2:]) + first
     image = numpy.moveaxis(value, tuple(sides), (first, first + 1))
     return image.reshape(*image.shape[: first + 2], -1).astype(np.uint8)
+
+
+def has_own_range(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and bool(space.low.any() or space.high.min() < 255)
+
+
+def stretch_pixels(space: Any, value: Any) -> Any:
+    """Map an image from its space's bounds to 0 and 255, which is what the networks expect."""
+    low = space.low.astype("float32")
+    factor = 255 / np.maximum(space.high - low, 1)
+    return numpy_of(value).clip((value - low) * factor + 0.5, 0, 255)
 
 
 def as_one_hots(space: Any, indices: Any) -> Any:

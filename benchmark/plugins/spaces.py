@@ -19,10 +19,12 @@ from .space_parts import (
     CATEGORY_SPACES,
     as_image,
     as_one_hots,
+    has_own_range,
     is_image,
     numpy_of,
     parts,
     require_supported,
+    stretch_pixels,
 )
 
 
@@ -51,8 +53,11 @@ def require_actor_keys(space: Any, actor_keys: tuple[str, ...]) -> None:
 class SpaceMap(ActionMap):
     """A file's `Spaces` for any task, without a simulator. It keeps the 64 bits of NumPy arrays."""
 
-    has_goals = False
     devices = 1
+
+    @property
+    def has_goals(self) -> bool:
+        return False
 
     def __init__(
         self,
@@ -64,11 +69,13 @@ class SpaceMap(ActionMap):
     ) -> None:
         self.flags: Flags = flags or PluginFlags()
         self.senses = senses  # the algorithm's class, since JAX tells pytrees apart by their types
-        super().__init__(observation_space, action_space, self.flags)
-        self.mask_source = self.mask_source or (mask_source if self.may_have_mask else None)
+        super().__init__(observation_space, action_space, self.flags, mask_source)
         self.observation_space = observation_space
+        self.stretched_images: set[str] = set()  # by name: those whose bounds are not 0 and 255
         for name, space, _ in parts(observation_space, observation_space):
             require_supported(name, space)
+            if self.is_image(space) and self.flags.spaces_version > 1 and has_own_range(space):
+                self.stretched_images.add(name)
         self.frames = self.flags.frame_stack
         self.has_images = not members_of(observation_space) and self.is_image(observation_space)
 
@@ -79,13 +86,14 @@ class SpaceMap(ActionMap):
         seen = self.zeros(())
         self.observation_shape: tuple[int, ...] = (seen.vector if self.has_cameras else seen).shape
         self.image_shapes = [image.shape for image in self.split(seen).images]
-        if self.mask_key:
-            self.encode_mask(self.blank[self.mask_key])  # which refuses a wrong shape
 
         self.layout: dict[Any, slice] = {}
         self.actor_inputs: Any = slice(None)
         self.actor_images = list(range(len(self.image_shapes)))
         self.lay_out()
+
+    def with_mask(self, source: str | None) -> SpaceMap:
+        return SpaceMap(self.observation_space, self.action_space, self.flags, source, self.senses)
 
     def is_image(self, space: Any) -> bool:
         return is_image(space, most_axes=3 if self.flags.legacy_spaces else 4)
@@ -120,7 +128,9 @@ class SpaceMap(ActionMap):
             if value.size != math.prod(batch + space.shape):
                 raise UsageError(f"its {name} has the shape {value.shape}, not {space.shape}")
             numbers = value.reshape(*batch, -1)
-            if self.is_image(space):
+            if name in self.stretched_images:
+                images.append(as_image(space, stretch_pixels(space, value), batch))
+            elif self.is_image(space):
                 images.append(as_image(space, value, batch))
             elif isinstance(space, CATEGORY_SPACES):
                 vectors.append(as_one_hots(space, numbers))

@@ -22,8 +22,8 @@ STRAY_NOTE = "value outside its space"
 BROKEN_NOTE = "ended on a value that is not finite"
 MASK_NOTE = "has an unsound mask"
 MASK_CLAUSE = (
-    "its action mask allowed no action in mid-episode, or was missing, or was not of 0 and 1. "
-    f"End the episode where nothing is legal, {IGNORE_MASKS}"
+    "its action mask allowed no action in mid-episode, or was missing, or was not of 0 and 1, or "
+    f"allowed a choice that its row lacks. End the episode where nothing is legal, {IGNORE_MASKS}"
 )
 
 
@@ -48,16 +48,26 @@ class Step(NamedTuple):
     game_over: Any
     report: dict[str, Any]  # of this step alone
     action_mask: Any = None
+    info: Any = None  # Here its values are in the report, under the names of `step_keys`.
 
     @property
     def done(self) -> Any:
         return self.terminated | self.truncated
 
 
-def info_keys(flags: Flags) -> dict[str, str]:
+def logged_keys(flags: Flags) -> dict[str, str]:
     """Map each logged value's name in a report to its key in `info`."""
     last_values = {key: key for key in ["is_success", *flags.log_info]}
     return last_values | {f"{key}_sum": key for key in flags.log_info_sum}
+
+
+def step_keys(flags: Flags) -> dict[str, str]:
+    """Do the same for the file's INFO_KEYS, whose values are summed over an action's repeats."""
+    return {f"{key} of this step": key for key in flags.info_keys}
+
+
+def info_keys(flags: Flags) -> dict[str, str]:
+    return logged_keys(flags) | step_keys(flags)
 
 
 def read_info(info: dict[str, Any], key: str, batch: tuple[int, ...] = ()) -> Any:
@@ -77,10 +87,10 @@ def read_info(info: dict[str, Any], key: str, batch: tuple[int, ...] = ()) -> An
 
 
 def find_strays(mapping: SpaceMap, observation: Any, size: int) -> Any:
-    """Find for each environment a category outside its space, or else minus infinity."""
+    """Find for each environment a category or a pixel outside its space, or else minus infinity."""
     strays = None
-    for _, space, value in parts(mapping.observation_space, observation):
-        if isinstance(space, CATEGORY_SPACES):
+    for name, space, value in parts(mapping.observation_space, observation):
+        if isinstance(space, CATEGORY_SPACES) or name in mapping.stretched_images:
             numpy = value.__array_namespace__()
             low, high = bounds(space)
             indices = value.reshape(size, -1)

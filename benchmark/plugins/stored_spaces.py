@@ -18,6 +18,7 @@ from .space_parts import CATEGORY_SPACES, bounds, parts
 from .spaces import SpaceMap
 
 SPACE_ATTRIBUTES = ("dtype", "low", "high", "bounded_below", "bounded_above", "n", "nvec", "start")
+LONGEST_LIST = 1000  # of equal bounds. A larger Box has one number, and its shape.
 
 
 def describe_space(part: Any) -> Any:
@@ -30,7 +31,13 @@ def describe_space(part: Any) -> Any:
         return {"spaces": members, "keys": [repr(key) for key in keys]}
     if isinstance(part, spaces.Tuple):
         return {"spaces": part.spaces}
-    return {name: getattr(part, name) for name in SPACE_ATTRIBUTES if hasattr(part, name)}
+    described = {name: getattr(part, name) for name in SPACE_ATTRIBUTES if hasattr(part, name)}
+    if isinstance(part, spaces.Box) and part.low.size > LONGEST_LIST:
+        for name in described.keys() - {"dtype"}:
+            if (described[name] == described[name].flat[0]).all():
+                described[name] = described[name].flat[0]
+        described["shape"] = part.shape
+    return described
 
 
 def read_dict_keys(stored: Record) -> list[Any]:
@@ -43,14 +50,14 @@ def read_dict_keys(stored: Record) -> list[Any]:
 
 
 def read_box(stored: Record, dtype: np.dtype) -> spaces.Box:
-    low = np.array(stored["low"])
-    high = np.array(stored["high"])
-    if dtype.kind == "b":
-        low = low == "True"
-        high = high == "True"
-    box = spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype.type)
+    def read(name: str, dtype: np.dtype) -> np.ndarray:
+        texts = np.array(stored[name])
+        values = texts == "True" if dtype.kind == "b" else texts.astype(dtype)
+        return np.full(stored.get("shape", texts.shape), values)
+
+    box = spaces.Box(read("low", dtype), read("high", dtype), dtype=dtype.type)
     for side in {"bounded_below", "bounded_above"} & stored.keys():
-        setattr(box, side, np.array(stored[side]) == "True")
+        setattr(box, side, read(side, np.dtype(bool)))
     return box
 
 
@@ -95,11 +102,17 @@ def layout_of(space: Any) -> list[tuple[str, int, list[int]]]:
     return layout
 
 
+def pixel_ranges(mapping: SpaceMap) -> list[bytes]:
+    leaves = parts(mapping.observation_space, mapping.observation_space)
+    stretched = [space for name, space, _ in leaves if name in mapping.stretched_images]
+    return [np.array(bounds(space)).tobytes() for space in stretched]
+
+
 def have_same_observations(first: SpaceMap, second: SpaceMap) -> bool:
     """A plain vector may stand for a space with parts, as one simulator's does for another's."""
     if first.observation_shape != second.observation_shape:
         return False
-    if first.image_shapes != second.image_shapes:
+    if first.image_shapes != second.image_shapes or pixel_ranges(first) != pixel_ranges(second):
         return False
     both = [first.observation_space, second.observation_space]
     if any(isinstance(space, spaces.Box) for space in both):

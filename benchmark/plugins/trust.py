@@ -14,7 +14,10 @@ import gymnasium
 
 from ..errors import as_flag, require
 from ..files import Record, read_json
+from ..literals import from_stored
 from .identity import import_name, is_from_python, locate_module, read_wrapper
+
+PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -37,7 +40,7 @@ def classes_named(settings: Record) -> Iterator[tuple[str, str]]:
 def arguments_in(settings: Record) -> Iterator[tuple[str, str]]:
     """Yield each text that an environment or a wrapper is handed, with its setting."""
     for setting in ("env_kwargs", "eval_env_kwargs"):
-        for text in texts_in(settings.get(setting)):
+        for text in texts_in(from_stored(settings.get(setting))):
             yield setting, text
     for call in map(read_wrapper, texts_in(settings.get("env_wrappers"))):
         for text in texts_in([call.arguments, call.options]):
@@ -86,6 +89,18 @@ def is_of_its_kind(setting: str, path: str, is_argument: bool) -> bool:
     return name in gymnasium.registry or is_environment_class(import_name(path))
 
 
+def require_harmless_path(run: Path, setting: str, text: str) -> None:
+    """A simulator may unpickle the files that it is pointed to, which can run any code."""
+    path = os.path.expanduser(text)
+    if not os.path.exists(path):
+        return
+    remedy = f"If you trust it, give it yourself with {as_flag(setting)}."
+    is_stored = lies_in_stored_folder(Path(path).absolute())
+    require(not is_stored, f"{run} names {text}, which came with it. {remedy}")
+    has_pickles = any(each.suffix in PICKLES for each in [Path(path), *Path(path).glob("*")])
+    require(not has_pickles, f"{run} names {text}, whose pickles can run any code. {remedy}")
+
+
 def require_trusted(run: Path, stored: Record, given: Record) -> None:
     """Refuse the code that stored settings would bring in, unless the user has named it too."""
     named = {module for _, _, module in modules_named(given)}
@@ -102,7 +117,4 @@ def require_trusted(run: Path, stored: Record, given: Record) -> None:
         require(is_right, f"{opening}, which is no such class. {remedy}")
     for setting, text in arguments_in(stored):
         if text not in [*texts_in(given), *(each for _, each in arguments_in(given))]:
-            # A simulator may unpickle the files that it is pointed to.
-            is_stored_file = os.path.exists(text) and lies_in_stored_folder(Path(text).absolute())
-            remedy = f"If you trust it, give it yourself with {as_flag(setting)}."
-            require(not is_stored_file, f"{run} names {text}, which came with it. {remedy}")
+            require_harmless_path(run, setting, text)

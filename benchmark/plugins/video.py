@@ -55,8 +55,11 @@ class Filmed:
 
     steps_per_call = 1
 
-    def __init__(self, env: Any, path: Path | None, on_written: Callable[[], None] | None) -> None:
+    def __init__(
+        self, env: Any, path: Path | None, on_written: Callable[[], None] | None, longest: int
+    ) -> None:
         self.env = env
+        self.longest_episode = longest
         self.on_written = on_written
         flags = env.flags
         self.episodes_left = math.ceil(flags.eval_episodes / flags.num_envs)
@@ -90,7 +93,7 @@ class Filmed:
         for output in self.outputs:
             output.append_data(picture)
         has_ended = bool(state.last.game_over[0])
-        if has_ended or state.last.report["length"][0] >= self.flags.eval_max_episode_steps:
+        if has_ended or state.last.report["length"][0] >= self.longest_episode:
             self.episodes_left -= 1
             self.is_playing = has_ended and self.episodes_left > 0
 

@@ -74,10 +74,30 @@ def columns_of(mapping: Any) -> dict[tuple | None, slice]:
 
 
 def made_up_masks(policy: Policy, shape: tuple[int, ...]) -> np.ndarray:
+    """Draw masks for the input that has the parts' choices joined."""
     masks = np.random.default_rng(0).random(shape) < 0.7
     is_sound = is_sound_mask(policy.mapping.encode_mask(masks, shape[:1]))
     masks[~is_sound] = True
     return masks
+
+
+def made_up_observed_masks(policy: Policy, size: int) -> list[np.ndarray]:
+    """Draw masks for an observation, in whatever form it has them, as the leaves of that."""
+    mapping = policy.mapping
+    random = np.random.default_rng(0)
+
+    def draw(blank: np.ndarray) -> np.ndarray:
+        mask = random.random((size, *blank.shape)) < 0.7
+        mask[..., 0] = True
+        if blank.shape[-2:] == mapping.possible.shape and mapping.action_size > 1:
+            mask &= mapping.possible
+        return mask
+
+    masks = jax.tree.map(draw, mapping.blank[mapping.mask_key])
+    is_sound = is_sound_mask(mapping.mask_in({mapping.mask_key: masks}, (size,)))
+    for mask in jax.tree.leaves(masks):
+        mask[~is_sound] = True
+    return jax.tree.leaves(masks)
 
 
 def made_up_feed(policy: Policy, folder: Path, inputs: list[Input]) -> Feed:
@@ -85,14 +105,17 @@ def made_up_feed(policy: Policy, folder: Path, inputs: list[Input]) -> Feed:
     size = CHECKED_IMAGES if mapping.image_shapes else CHECKED_VECTORS
     features = features_like_training(policy, folder, size)
     columns = columns_of(mapping)
+    observed_masks = made_up_observed_masks(policy, size) if mapping.mask_key else []
     feed = {}
     for each in inputs:
         space = each.space
         shape = (size, *space.shape)
         if each.path is None and each.name == MEMORY_INPUT:
             values = np.zeros(shape)
-        elif each.path in (None, (mapping.mask_key,)):
+        elif each.path is None:
             values = made_up_masks(policy, shape)
+        elif mapping.mask_key and each.path[:1] == (mapping.mask_key,):
+            values = observed_masks.pop(0)
         elif each.path in columns and isinstance(space, spaces.Box):
             values = (features[:, columns[each.path]] + each.origin).reshape(shape)
             if space.dtype.kind != "f":
@@ -137,8 +160,7 @@ def simulated_case(policy: Policy, folder: Path, inputs: list[Input]) -> Case:
         if each.path is not None:
             values = functools.reduce(member, each.path, raw.observation)
         elif each.name == MASK_INPUT:
-            choices = env.action_choices
-            values = step.action_mask[:, np.arange(choices.max()) < choices[:, None]]
+            values = step.action_mask[:, env.possible]
         else:
             values = np.zeros((env.num_envs, policy.memory_size))
         feed[each.name] = np.reshape(values, (-1, *each.space.shape)).astype(each.space.dtype)

@@ -37,7 +37,7 @@ METADATA_SETTINGS = (
 def feeding_advice(policy: Policy) -> list[str]:
     advice = []
     if policy.action_repeat > 1:
-        advice.append(f"Use each action for {policy.action_repeat} steps, as in training.")
+        advice.append(policy.repeat_advice)
     if policy.needs_mask:
         source = policy.mapping.mask_source
         advice.append(f"{MASK_INPUT} is true for each legal action, as in {source}.")

@@ -1,8 +1,6 @@
 """Environments and wrappers that are given as Python objects, as the names that a run stores."""
 
-import ast
 import contextlib
-import copy
 import functools
 import inspect
 import pickle
@@ -15,7 +13,10 @@ import gymnasium
 import numpy as np
 
 from ..errors import UsageError, require
+from ..literals import is_literal
+from ..plugins.env_errors import SEVERAL_AGENTS
 from ..plugins.identity import FROM_PYTHON, GivenObject, hash_object
+from ..plugins.independence import copy_environment
 from ..run_folder import Record
 
 PLAIN_TYPES = bool | int | float | str | bytes
@@ -33,13 +34,6 @@ def importable_name(kind: Any) -> str | None:
     return None
 
 
-def is_literal(value: Any) -> bool:
-    with contextlib.suppress(ValueError, SyntaxError):
-        restored = ast.literal_eval(repr(value))
-        return type(restored) is type(value) and restored == value
-    return False
-
-
 def title_of(value: Any) -> str:
     if isinstance(value, functools.partial):
         return title_of(value.func)
@@ -55,8 +49,11 @@ def backend_of(env: Any) -> str:
         return "gymnasium"
     require(
         not hasattr(env, "num_envs"),
-        f"env= takes a single environment, and {kind.__name__} is a vector. Give num_envs= too.",
+        f"{kind.__name__} is a vector. Give env= a single environment, or a function that makes "
+        "one, and the run makes num_envs of them.",
     )
+    has_agents = hasattr(env, "possible_agents") or "pettingzoo" in str(kind.__mro__)
+    require(not has_agents, f"{kind.__name__} {SEVERAL_AGENTS}.")
     require(
         hasattr(env, "reset") and hasattr(env, "step"),
         f"env= needs a Gymnasium or JAX environment, and {kind.__name__} is neither.",
@@ -67,7 +64,7 @@ def backend_of(env: Any) -> str:
 def require_faithful_copies(env: gymnasium.Env) -> None:
     """Many simulators copy themselves from their constructor's arguments, and lose later edits."""
     try:
-        twin = copy.deepcopy(env)
+        twin = copy_environment(env)
     except Exception as error:
         raise UsageError(f"{env} cannot be copied ({error!r}). {GIVE_A_FUNCTION}") from error
     with contextlib.closing(twin):
@@ -112,7 +109,7 @@ def maker_of(env: Any, arguments: Record) -> tuple[Callable, str]:
     if backend_of(env) == "jax":
         return lambda: env, "jax"
     require_faithful_copies(env)
-    return drawing_on_request(lambda: copy.deepcopy(env)), "gymnasium"
+    return drawing_on_request(lambda: copy_environment(env)), "gymnasium"
 
 
 class GivenObjects(dict[str, GivenObject]):

@@ -81,7 +81,18 @@ class Policy:
 
     @property
     def usage(self) -> str:
-        """How to feed it."""
+        """Say how to feed it, as a line of Python."""
+        return f"{self.call}  # {self.repeat_advice}" if self.action_repeat > 1 else self.call
+
+    @property
+    def repeat_advice(self) -> str:
+        advice = f"Use each action for {self.action_repeat} steps, as in training"
+        if self.mapping.mask_source:
+            return f"{advice}, but choose anew as soon as the mask forbids it."
+        return f"{advice}."
+
+    @property
+    def call(self) -> str:
         mask = ", action_mask=mask" if self.needs_mask else ""
         if self.memory_size:
             return f"action, memory = policy.step(observation, memory{mask})"
@@ -174,7 +185,7 @@ class Policy:
         mapping = self.mapping
         if given is None and not mapping.mask_key:
             source = mapping.mask_source
-            require(not source, f"This policy needs the mask from {source}. Call {self.usage}.")
+            require(not source, f"This policy needs the mask from {source}. Call {self.call}.")
             return None
         can_mask = mapping.action_choices is not None and "masks" in getattr(
             self.module, "SUPPORTS", ()
@@ -182,7 +193,7 @@ class Policy:
         require(can_mask, f"{self.module.ALGORITHM} takes no action_mask in {self.action_space}.")
         try:
             if given is None:
-                mask = mapping.encode_mask(seen[mapping.mask_key], (math.prod(batch),))
+                mask = mapping.mask_in(seen, (math.prod(batch),))
             else:
                 mask = mapping.encode_mask(as_mask_array(given, mapping.action_size, batch), batch)
         except (UsageError, ValueError):
@@ -235,7 +246,7 @@ class Policy:
         )
         require(
             not self.memory_size,
-            f"This policy {need}. Call {self.usage} with each single observation, and None as "
+            f"This policy {need}. Call {self.call} with each single observation, and None as "
             "the memory at an episode's start.",
         )
         return self.step(observation, None, action_mask, sample=sample)[0]

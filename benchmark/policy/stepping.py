@@ -46,14 +46,16 @@ class Stepper:
 
     def pack(self, carried: Carried) -> Array:
         leaves = jax.tree.leaves(carried)
-        return jnp.hstack([leaf.reshape(len(leaf), -1).astype("float32") for leaf in leaves])
+        return jnp.hstack(
+            [leaf.reshape(len(leaf), -1).astype("float32") for leaf in leaves if leaf.size]
+        )
 
     def unpack(self, vectors: Array) -> Carried:
         leaves = []
         start = 0
         for width, like in zip(self.widths, self.shapes, strict=True):
             columns = vectors[:, start : start + width]
-            leaves.append(columns.reshape(-1, *like.shape[1:]).astype(like.dtype))
+            leaves.append(columns.reshape(len(vectors), *like.shape[1:]).astype(like.dtype))
             start += width
         return jax.tree.unflatten(self.structure, leaves)
 

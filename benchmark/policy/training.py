@@ -1,7 +1,6 @@
 """`jitrl.train`: a run from Python."""
 
 import dataclasses
-import json
 import os
 import signal
 import threading
@@ -11,16 +10,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from ..driver.flag_values import ARGUMENT_FLAGS, to_arguments, with_plain_names
 from ..errors import require
 from ..files import default_run_dir
+from ..literals import from_stored, to_stored
 from ..plugins.identity import GIVEN_OBJECTS
-from ..plugins.source import untag
 from ..run_folder import Record, read_json, read_metrics
 from ..script.module import PathLike, as_our_errors, load_file
-from .objects import GivenObjects, is_literal
+from .objects import GivenObjects
 
 JSON_SCALARS = (str, int, float, bool, type(None))
 
@@ -34,36 +31,10 @@ class TrainedRun:
     metrics: list[Record] = dataclasses.field(repr=False)  # the rows of metrics.jsonl
 
 
-def as_literal(value: Any, where: str) -> Record:
-    require(
-        is_literal(value),
-        f"{where} is {value!r:.80}, which a run cannot store. Give numbers, text, arrays, or "
-        "lists, tuples, sets and dicts of them.",
-    )
-    return {"__literal__": repr(value)}
-
-
-def as_stored_argument(value: Any, where: str) -> Any:
-    """JSON from which the plug-ins give the environment this very value."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {"__array__": value.tolist(), "dtype": value.dtype.str}
-    if type(value) in JSON_SCALARS:
-        return value
-    if type(value) is list:
-        return [as_stored_argument(part, f"{where}[{index}]") for index, part in enumerate(value)]
-    if type(value) is dict and all(type(key) is str for key in value):
-        return {key: as_stored_argument(part, f"{where}[{key!r}]") for key, part in value.items()}
-    return as_literal(value, where)
-
-
 def as_flag_value(value: Any, name: str) -> Any:
     """As a suite would have it. No object is ever turned into text."""
     if name in ARGUMENT_FLAGS or isinstance(value, dict):
-        return as_stored_argument(value, name)
+        return to_stored(value, name)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, tuple | list):
@@ -82,7 +53,7 @@ def name_objects(env: Any, flags: Record, objects: GivenObjects) -> Record:
         arguments = flags.get("env_kwargs")
         if arguments is None and (folder := flags.get("resume")):
             stored = read_json(Path(folder, "config.json")).get("settings", {})
-            arguments = json.loads(json.dumps(stored.get("env_kwargs")), object_hook=untag)
+            arguments = from_stored(stored.get("env_kwargs"))
         flags = objects.name_environment(env, arguments or {}) | flags
     if wrappers := flags.get("env_wrappers"):
         wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers]

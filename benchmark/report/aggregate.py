@@ -48,6 +48,8 @@ class Variant:
             notes.append("too few runs to trim")
         if any(run.cut_episodes for group in self.groups.values() for run in group.finished):
             notes.append("some evaluation episodes cut short")
+        runs = [run for group in self.groups.values() for run in group.finished]
+        notes += sorted({f"a run {remark}" for run in runs for remark in run.remarks})
         return list(filter(None, notes))
 
 

@@ -12,7 +12,7 @@ from ..run_folder import EVALUATIONS, Record, read_json
 from ..secrets import shareable
 from .estimates import Estimate, caveat, estimate, estimate_mean, statistic_name
 from .grouping import Group
-from .summary import finite, show_return
+from .summary import finite, remarks_on_runs, show_return
 from .tables import Rows, plain_text
 
 MEASURES = {
@@ -20,7 +20,13 @@ MEASURES = {
     "eval/return_worst_tenth": "Worst tenth",
     "eval/success_rate": "Success rate",
 }
-LEFT_OUT = ("eval/return_std", "eval/length", "eval/cut_episodes", "eval/non_finite_endings")
+LEFT_OUT = (
+    "eval/return_std",
+    "eval/length",
+    "eval/cut_episodes",
+    "eval/cut_at_length",
+    "eval/non_finite_endings",
+)
 
 
 @dataclasses.dataclass
@@ -118,7 +124,12 @@ def conditions_of(group: Group) -> list[Condition]:
         changes = record["changes"] | {name: record["episodes"].get(name) for name in varying}
         alike[json.dumps(changes, sort_keys=True)].append(record)
     conditions = [
-        Condition(group, shareable(json.loads(changes)), measures_of(same), remarks_on(same))
+        Condition(
+            group,
+            shareable(json.loads(changes)),
+            measures_of(same),
+            remarks_on_runs(group) + remarks_on(same),
+        )
         for changes, same in alike.items()
     ]
     return sorted(conditions, key=order)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,13 +14,23 @@ from ..errors import require, warn
 from ..files import FORMAT
 from ..plugins.flags import PluginFlags
 from ..run_folder import Record, Settings, differences, read_json, read_metrics, record_path
+from ..script.sections import unfaithful_tasks
+from .tables import plain_text
 from .traits import Traits, public_name, traits_of
 
 STEP, TIME, VALUE = range(3)  # the columns of a series
 NO_POINTS = np.empty((0, 3))
 # In place of train/episode_return, where that is not comparable with a score.
 SHORTENED_RETURN = "train/shortened_episode_return"
-ALWAYS_READ = ("episode_return", "return", "steps_per_second", "episode_length", "length", "window")
+ALWAYS_READ = (
+    "episode_return",
+    "return",
+    "steps_per_second",
+    "episode_length",
+    "length",
+    "budget_spent",
+    "eval_seconds",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,16 +58,36 @@ class StoredRun:
         return self.config.get("seeds_in_process", 1)
 
     @property
-    def has_run_out_of_time(self) -> bool:
-        """Before its first update. The first two releases called such a run finished."""
-        is_timed = self.settings.get("time_budget") and self.settings.get("total_timesteps") != 0
-        took_no_step = self.result.get("status") == "finished" and self.result.get("env_steps") == 0
-        return bool(is_timed and took_no_step) or self.result.get("failure") == "NothingLearned"
+    def made_no_update(self) -> bool:
+        """Tell whether it was to train, and did not. Earlier releases called that finished."""
+        if self.result.get("status") != "finished" or self.settings.get("total_timesteps") == 0:
+            return self.result.get("failure") == "NothingLearned"
+        if self.result.get("ended_by_callback"):
+            return False
+        has_only_warmed_up = self.algorithm == "sac" and "train/mean_reward" in self.logged_keys
+        has_only_warmed_up &= not any(key.startswith("loss/") for key in self.logged_keys)
+        is_timed = bool(self.settings.get("time_budget"))
+        return has_only_warmed_up or (is_timed and self.result.get("env_steps") == 0)
+
+    @property
+    def remarks(self) -> list[str]:
+        """List the ways in which it was not trained as its settings say."""
+        remarks = [plain_text(str(remark)) for remark in self.config.get("remarks", [])]
+        if self.is_unfaithful:
+            remarks.append("ran on an envpool that does not have the original task")
+        if self.result.get("ended_by_callback"):
+            remarks.append("ended early by a callback")
+        progress = self.series.get("train/budget_spent", NO_POINTS)[:, VALUE]
+        earlier_ends = [each.get("env_steps") for each in self.config.get("earlier_results", [])]
+        has_trained_on = any(end not in (0, self.result.get("env_steps")) for end in earlier_ends)
+        if has_trained_on or (np.diff(progress) < -0.02).any():
+            remarks.append("had the budget extended, which set its schedules back")
+        return remarks
 
     @property
     def status(self) -> str:
         stated = self.result.get("status", "unfinished")
-        if self.has_run_out_of_time:
+        if self.made_no_update:
             return "failed"
         if stated != "finished" and self.record.get("status") in ("failed", "waiting"):
             return self.record["status"]
@@ -64,8 +95,8 @@ class StoredRun:
 
     @property
     def ending(self) -> str:
-        if self.has_run_out_of_time:
-            return "its time budget was over before the first update"
+        if self.made_no_update:
+            return "the budget was over before the first update"
         return self.record.get("ending", "")
 
     @property
@@ -74,8 +105,25 @@ class StoredRun:
         if "eval_cut_episodes" in self.result:
             return self.result["eval_cut_episodes"]
         lengths = self.series.get("eval/length", NO_POINTS)[-1:, VALUE]
-        were_cut = (lengths >= self.settings.get("eval_max_episode_steps", np.inf)).any()
+        were_cut = (lengths >= (self.settings.get("eval_max_episode_steps") or np.inf)).any()
         return len(self.result.get("eval_returns", [])) if were_cut else 0
+
+    @property
+    def cut_length(self) -> int:
+        stated = self.settings.get("eval_max_episode_steps") or 0
+        return self.result.get("eval_cut_at_length") or stated
+
+    @property
+    def untrained_return(self) -> float | None:
+        """Take the first return that was logged, unless the run has measured this itself."""
+        if self.settings.get("init_from"):
+            return None
+        if self.result.get("untrained_return") is not None:
+            return self.result["untrained_return"]
+        for key in ("train/episode_return", SHORTENED_RETURN):
+            if key in self.series:
+                return float(self.series[key][0, VALUE])
+        return None
 
     @property
     def backends(self) -> tuple[str, str]:
@@ -94,9 +142,14 @@ class StoredRun:
     def is_stock_task(self) -> bool:
         """Whether thresholds and scores that others have set for its id hold for it."""
         alterations = ("env_kwargs", "eval_env_kwargs", "env_wrappers", "eval_env_id")
-        is_finger = self.settings["env_id"].startswith("Finger") and "envpool" in self.backends
-        is_soft = self.config.get("versions", {}).get("envpool") in ("1.2.5", "1.2.6")
-        return not any(map(self.settings.get, alterations)) and not (is_finger and is_soft)
+        return not any(map(self.settings.get, alterations)) and not self.is_unfaithful
+
+    @property
+    def is_unfaithful(self) -> bool:
+        """Tell whether an earlier release trained it on a task that envpool then had wrong."""
+        is_early = self.config.get("versions", {}).get("envpool") in ("1.2.5", "1.2.6")
+        is_listed = re.match(unfaithful_tasks(), self.settings["env_id"])
+        return bool(is_early and is_listed and "envpool" in self.backends)
 
     @property
     def info_keys(self) -> list[str]:

@@ -9,11 +9,13 @@ import numpy as np
 from ..driver.reading import read_toml
 from ..errors import nearest_names, require, warn
 from .grouping import Group
+from .loading import StoredRun
 from .published import comparable_scores
 
 OWN = "your reference values"
 PUBLISHED = "0 and the best published score"
-SEEN = "the least and greatest final return seen"
+UNTRAINED = "an untrained policy's return and the best final return"
+SIZE = "the size of the final returns, as no untrained policy is known to be worse"
 
 
 class Scale(NamedTuple):
@@ -41,10 +43,21 @@ def read_references(path: Path, env_ids: list[str]) -> dict[str, Scale]:
     return scales
 
 
+def has_improved(run: StoredRun) -> bool:
+    final = run.result.get("eval_return_mean")
+    return final is not None and run.untrained_return is not None and run.untrained_return < final
+
+
 def choose_scale(groups: list[Group]) -> Scale:
     """For the groups of one environment, where the user gave none."""
     published = [comparable_scores(group) for group in groups]
     if all(published):
         return Scale(0, max(each.score for each in published[0]), PUBLISHED)
     returns = np.concatenate([group.final_returns for group in groups])
-    return Scale(float(returns.min()), float(returns.max()), SEEN)
+    best = float(returns.max())
+    runs = [run for group in groups for run in group.finished]
+    untrained = [run.untrained_return for run in runs if has_improved(run)]
+    if untrained:
+        return Scale(float(np.median(np.array(untrained))), best, UNTRAINED)
+    worst = float(returns.min())
+    return Scale(worst - abs(worst), best, SIZE)

@@ -12,7 +12,6 @@ from .grouping import Group
 from .loading import NO_POINTS, STEP, TIME, VALUE, StoredRun
 from .tables import Rows
 
-WINDOW = 100  # the episodes in a training return
 KNOWN_TARGETS: dict[str, float] = {
     "Acrobot-v1": -100,
     "BipedalWalker-v3": 300,
@@ -33,23 +32,16 @@ def target_for(group: Group, targets: dict[str, float]) -> float | None:
     return targets.get(group.env_id, targets.get("", known))
 
 
-def has_full_window(run: StoredRun, steps: np.ndarray) -> np.ndarray:
-    """Whether the training return at each of these steps is a mean of WINDOW episodes."""
-    if (window := run.series.get("train/window")) is not None:
-        return np.interp(steps, window[:, STEP], window[:, VALUE]) >= WINDOW
-    # Older runs do not say. This many steps hold a window even of their longest episodes.
-    longest = run.series.get("train/episode_length", NO_POINTS)[:, VALUE].max(initial=0)
-    episodes = WINDOW + run.settings.get("num_envs", 0)
-    return (steps > steps[0]) & (steps >= episodes * longest)
-
-
 def seconds_to_target(run: StoredRun, target: float) -> float:
-    """When an evaluation, or the mean of a full window of training episodes, first reached it."""
+    """Find when an evaluation first reached it, not counting the time of earlier evaluations.
+
+    The rule is the same for every library. Training returns never count: not all log them.
+    """
     points = run.series.get("eval/return", NO_POINTS)
-    training = run.series.get("train/episode_return")
-    if training is not None and run.is_scored_as_trained:
-        points = np.concatenate([points, training[has_full_window(run, training[:, STEP])]])
-    return float(points[points[:, VALUE] >= target, TIME].min(initial=math.inf))
+    seconds = points[:, TIME]
+    if points.size and (evaluating := run.series.get("train/eval_seconds")) is not None:
+        seconds = seconds - np.interp(points[:, STEP], evaluating[:, STEP], evaluating[:, VALUE], 0)
+    return float(seconds[points[:, VALUE] >= target].min(initial=math.inf))
 
 
 def steps_per_second(run: StoredRun) -> float | None:
@@ -102,22 +94,29 @@ def summarise(group: Group, target: float | None) -> Record:
         "cut_episodes": sum(run.cut_episodes for run in group.finished),
         "non_finite_endings": sum(run.result.get("non_finite_endings", 0) for run in group.runs),
     }
+    summary["remarks"] = ", ".join(remarks_on_score(group, summary))
     return summary | mean_info_values(group.finished)
 
 
+def remarks_on_runs(group: Group) -> list[str]:
+    """Count the finished runs that did not train as their settings say, for each reason."""
+    counts = collections.Counter(remark for run in group.finished for remark in run.remarks)
+    return [f"{count} of {len(group.finished)} {remark}" for remark, count in counts.items()]
+
+
 def remarks_on_score(group: Group, summary: Record) -> list[str]:
-    """Whatever makes a final return less than it looks."""
-    remarks = []
+    """List whatever makes a final return less than it looks."""
+    remarks = remarks_on_runs(group)
     if cut := summary["cut_episodes"]:
         episodes = sum(len(run.result.get("eval_returns", [])) for run in group.finished)
-        remarks.append(f"{cut} of {episodes} evaluation episodes cut short")
+        lengths = sorted({run.cut_length for run in group.finished if run.cut_episodes})
+        where = " or ".join(f"{length:,}" for length in lengths)
+        remarks.append(f"{cut} of {episodes} evaluation episodes cut short at {where} steps")
     if endings := summary["non_finite_endings"]:
         remarks.append(f"{endings:,} training episodes ended on a value that was not finite")
     if group.runs[0].settings.get("eval_sample"):
         remarks.append("sampled actions")
-    if any(run.has_run_out_of_time for run in group.runs):
-        remarks.append("the time budget was over before the first update")
-    return remarks
+    return remarks + sorted({run.ending for run in group.runs if run.made_no_update})
 
 
 def remarks_on_seeds(summary: Record) -> list[str]:
@@ -186,6 +185,7 @@ def run_row(group: Group, run: StoredRun) -> Record:
         "steps_per_second": steps_per_second(run),
         "folder": run.shown_folder,
         "cut_episodes": run.cut_episodes,
+        "remarks": ", ".join(run.remarks),
     }
     return row | last_info_values(run)
 

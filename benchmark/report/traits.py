@@ -14,6 +14,7 @@ from .tables import plain_text
 
 ARGUMENT_SETTINGS = {"env_kwargs": "", "eval_env_kwargs": "eval_"}  # and how their keys are shown
 TOLD_OTHERWISE = {"init_from", "env_sources", *ARGUMENT_SETTINGS}
+EARLIER_EPISODE_BOUND = 100_000  # the default of earlier releases, where today's is None
 SHORT_HASH = 8  # digits that are shown
 
 
@@ -88,7 +89,8 @@ def code_traits(folder: Path, config: Record, settings: Settings) -> list[Trait]
         scripts = [*config.get("earlier_scripts", []), script]
         identities = [script_identity(folder, each) for each in scripts]
         traits.append(in_turn("script", identities, SHORT_HASH))
-    sources = [*config.get("earlier_env_sources", []), settings.get("env_sources")]
+    newest = config.get("sources", {}) | (settings.get("env_sources") or {})
+    sources = [*config.get("earlier_env_sources", []), *config.get("earlier_sources", []), newest]
     if any(sources):
         traits.append(in_turn("task_code", [digest(each) for each in sources], SHORT_HASH))
     return traits
@@ -100,9 +102,11 @@ def machine_traits(config: Record, record: Record, settings: Settings) -> list[T
         *config.get("earlier_machines", []),
         {"cores": record.get("cores")} | config,
     ]
-    known = {}
-    if "envpool" in (settings.get("env_backend"), settings.get("eval_env_backend")):
-        known["envpool"] = [each.get("versions", {}).get("envpool") for each in machines]
+    known: dict[str, list[Any]] = {}
+    backends = {str(settings.get(name)) for name in ("env_backend", "eval_env_backend")}
+    for name in sorted({*config.get("task_libraries", []), *backends & {"envpool", "gymnasium"}}):
+        versions = [each.get("versions", {}).get(name) for each in machines]
+        known[plain_text(name)] = [plain_text(each) for each in versions if each] or [None]
     if settings.get("time_budget") and config:
         known["cores"] = [each.get("cores") for each in machines]
         known["hardware"] = [each.get("device") for each in machines]
@@ -137,6 +141,10 @@ def traits_of(folder: Path, config: Record, record: Record, settings: Settings) 
         # A setting that is None equals one that an earlier release did not have.
         if value is not None and name not in INCIDENTAL | TOLD_OTHERWISE:
             traits[f"--{name}"] = plain_trait(name, value)
+    if settings.get("env_backend") == "envpool":  # None of its tasks is read otherwise by version.
+        traits.pop("--spaces_version", None)
+    if settings.get("eval_max_episode_steps") == EARLIER_EPISODE_BOUND:  # A cut is remarked on.
+        del traits["--eval_max_episode_steps"]
     for setting, start in ARGUMENT_SETTINGS.items():
         for key, value in (settings.get(setting) or {}).items():
             trait = plain_trait(key, value)

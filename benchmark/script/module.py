@@ -24,7 +24,7 @@ PEERS = (
     "rejax_ppo",
     "brax_ppo",
 )
-CORE_VERSION = 3  # the one that the plug-ins work with, as a file states it
+CORE_VERSION = 4  # the one that the plug-ins work with, as a file states it
 KEPT = ".scripts"  # in a grid, the folder of the copies that its runs are started from
 ORIGIN = "origin.txt"  # beside such a copy, the path of the file that was copied
 NAME_IT = "Name its file with --script, or script= in Python: the run's script.py, if you trust it."
@@ -90,8 +90,15 @@ def as_our_errors(module: ModuleType) -> Iterator[None]:
         raise RunError(str(error)) from None
 
 
+def take_gpu_memory_as_needed() -> None:
+    """Keep JAX from taking 75% of a card, unless the user has chosen a fraction."""
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 @functools.cache
 def load_version(script: Path, content: bytes) -> ModuleType:
+    take_gpu_memory_as_needed()
     module = None
     with contextlib.suppress(SystemExit):  # It is a script that cannot be loaded without running.
         module = import_script(script)

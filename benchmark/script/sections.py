@@ -129,6 +129,14 @@ def split_master(content: bytes) -> Sections:
     return sections
 
 
+@functools.cache
+def unfaithful_tasks() -> str:
+    """Read the core's pattern of the ids that early versions of envpool have wrong."""
+    statements = ast.parse(master_sections().core).body
+    found: Any = next(each for each in statements if assigned_name(each) == "UNFAITHFUL_TASKS")
+    return ast.literal_eval(found.value)
+
+
 def core_functions(core: str) -> dict[str, str]:
     """Hash each function of a core by its name, and each method as Class.method."""
     found = {}

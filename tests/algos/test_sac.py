@@ -195,11 +195,13 @@ def test_the_warm_up_is_random_for_a_new_agent_and_not_for_a_loaded_one():
         return arrays(f"{folder}/checkpoints/replay.npz")["replay/rows/action"][:64]
 
     warm_up = f"{COUNTER} --learning-starts 256 --total-timesteps 128"
-    path = checkpoints(train("sac", warm_up))[-1]
+    assert run("sac", f"{SMALL['sac']} {warm_up} --run-dir run") == 1  # It made no update.
+    path = checkpoints("run")[-1]
     assert actions("run").min() < -0.8 and actions("run").max() > 0.8
     hard_right = {"agent/actor/params/Dense_1/bias": np.float32([3, -9])}
     np.savez(path, progress="{}", **arrays(path) | hard_right)
-    assert actions(train("sac", f"{warm_up} --init-from run", "warm")).min() > 0.9
+    assert run("sac", f"{SMALL['sac']} {warm_up} --init-from run --run-dir warm") == 1
+    assert actions("warm").min() > 0.9
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_a_buffer_comes_back_whole_from_its_filled_rows(filled):
     rows.view("uint8")[0, 0, 0] = ord("\n")
     replay = {"rows": rows, "position": np.int32(filled), "no vector": np.zeros((700, 2, 0), "f")}
     path = Path("checkpoints/replay.npz")
-    ppo.write_checkpoint(path, {"replay": jax.tree.map(ppo.filled_rows, replay)}, ppo.Counters())
+    ppo.write_replay(path, replay, ppo.Counters())
     assert len(np.load(path)["replay/rows"]) == filled
     restored = ppo.load_replay(Path(), jax.tree.map(jnp.zeros_like, replay), step=0)
     np.testing.assert_equal(jax.device_get(restored), replay)

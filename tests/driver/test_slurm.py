@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -87,3 +88,13 @@ def test_a_request_that_cannot_be_met_is_refused(flags, status, words):
     with driver(f"--algorithms {SCRIPTED} --env-ids A {flags}") as process:
         assert words in process.stdout.read()
         assert process.wait() == status
+
+
+def test_the_account_and_the_qos_reach_sbatch_and_a_driver_s_own_job_does_not(monkeypatch):
+    from jitrl.driver.slurm import outside_any_job
+
+    for name in ("SBATCH_ACCOUNT", "SBATCH_QOS", "SLURM_JOB_ID"):
+        monkeypatch.setenv(name, "7")
+    with outside_any_job():
+        seen = subprocess.check_output(["env"], text=True).split()
+    assert {"SBATCH_ACCOUNT=7", "SBATCH_QOS=7"} <= set(seen) and "SLURM_JOB_ID=7" not in seen

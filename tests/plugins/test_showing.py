@@ -82,3 +82,20 @@ def test_a_wandb_outage_does_not_stop_training(wandb, call, monkeypatch, capsys)
     folder = train("ppo", f"{COUNTER} --track")
     assert "no route to the server" in capsys.readouterr().err
     assert metrics(folder)[-1]["eval/return"] == 3
+
+
+def test_a_start_that_times_out_leaves_the_user_s_own_run_logging(wandb, monkeypatch):
+    own = wandb.init(reinit="create_new")
+    start = wandb.init
+
+    def times_out_online(**options):
+        if options["mode"] is None:
+            raise wandb.errors.CommError("timed out")
+        return start(**options)
+
+    monkeypatch.setattr(wandb, "init", times_out_online)
+    folder = train("ppo", f"{COUNTER} --track")
+    own.log({"still here": 1})
+    own.finish()
+    assert b"still here" in next(Path("wandb").glob("offline-run-*/*.wandb")).read_bytes()
+    assert list(folder.glob("wandb/offline-run-*/*.wandb"))

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -136,12 +135,12 @@ def test_each_environment_s_scale_is_named_and_a_variant_that_lacks_one_is_not_c
     Path("scales.toml").write_text("Own-v0 = [0, 40]")
     summary(flags="--reference scales.toml --baseline old")
     new, old, partial = table("aggregate.csv")
-    assert float(old["mean"]) == pytest.approx((0.25 + 0.5 + 0) / 3)
+    assert float(old["mean"]) == pytest.approx((0.25 + 0.5 + 7 / 11) / 3)
     assert float(new["optimality_gap"]) == pytest.approx(0.25 / 3)
     assert float(new["probability_of_improvement"]) == pytest.approx(1)
     assert (partial["iqm"], partial["missing"]) == ("", "CheetahRun-v1 Seen-v0")
     page = Path("report/index.html").read_text()
-    for words in ("your reference", "best published", "greatest final return", "not compared"):
+    for words in ("your reference", "best published", "size of the final returns", "not compared"):
         assert words in page
     assert jitrl("report grid --baseline partial") == jitrl("report grid --baseline ol") == 2
     assert "Nearest: old" in capsys.readouterr().err
@@ -173,20 +172,6 @@ def test_curves_csv_has_exactly_the_plotted_points(monkeypatch):
     assert [float(row["y"]) for row in timed] == pytest.approx(
         [2 * float(row["x"]) for row in timed]
     )
-
-
-@pytest.mark.parametrize(
-    "extra", [{"train/window": [1, 50, 100]}, {"train/episode_length": [5, 9, 9]}]
-)
-def test_a_lucky_first_episode_does_not_reach_the_target(extra):
-    store("1", 0)
-    ((key, values),) = extra.items()
-    rows = [
-        {"step": 400 * n, "time": n, "train/episode_return": 99, key: value}
-        for n, value in enumerate(values, 1)
-    ]
-    Path("grid/1/metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    assert summary(flags="--target-return 50")[0]["seconds_to_target"] == "3.0"
 
 
 def test_runs_that_were_never_evaluated_are_reported():

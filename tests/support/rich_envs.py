@@ -1,5 +1,6 @@
 """Small environments with masks, cameras and goals. Each raises at an action that it forbids."""
 
+import time
 from typing import NamedTuple
 
 import gymnasium
@@ -173,3 +174,98 @@ class DenseLine(Line):
 
     def compute_reward(self, achieved, goal, info):
         return np.exp(-3 * abs(achieved - goal)[..., 0]) + self.shift
+
+
+class JaxWide(Episodes):
+    """The best action is the first of many numbers, which a matrix product picks out."""
+
+    action_space, max_episode_steps = UNIT, 10
+
+    def __init__(self, size=4):
+        self.observation_space = spaces.Box(-1, 1, (size,))
+        self.first = np.eye(size, 1, dtype="float32")
+
+    def begin(self, key):
+        seen = jax.random.uniform(key, self.observation_space.shape, minval=-1)
+        return seen, seen
+
+    def advance(self, key, state, action):
+        return *self.begin(key), -((state @ self.first - action)[0] ** 2), False
+
+
+class JaxCamera(Episodes):
+    observation_space = spaces.Dict(camera=spaces.Box(0, 255, (48, 48, 3), np.uint8), joints=UNIT)
+    action_space, max_episode_steps = UNIT, 10
+
+    def begin(self, key):
+        return {"camera": jax.random.bits(key, (48, 48, 3), "uint8"), "joints": jnp.zeros(1)}, 0
+
+    def advance(self, key, state, action):
+        return *self.begin(key), action[0], False
+
+
+class Maps(gymnasium.Env):
+    """Only cameras: a map of 0 and `top`, and a picture with its channels first."""
+
+    observation_space = spaces.Dict(
+        map=spaces.Box(0, 1, (36, 40), np.uint8), view=spaces.Box(0, 255, (3, 40, 36), np.uint8)
+    )
+    action_space = UNIT
+
+    def __init__(self, top=1):
+        self.top = top
+
+    def observe(self):
+        cells = self.top * np.eye(36, 40, self.time, "uint8")
+        return {"map": cells, "view": np.full((3, 40, 36), 50 * self.time, "uint8")}
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.observe(), float(action[0]), self.time == 3, False, {}
+
+
+class Costly(gymnasium.Env):
+    """Only its second and third of five steps have a cost, which is their number."""
+
+    observation_space = action_space = UNIT
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.float32([0]), {"cost": 9}
+
+    def step(self, action):
+        self.time += 1
+        info = {"cost": self.time} if self.time in (2, 3) else {}
+        return np.float32([0]), 0.0, self.time == 5, False, info
+
+
+class JaxCostly(Episodes):
+    observation_space = action_space = UNIT
+
+    def begin(self, key):
+        return jnp.zeros(1), 0
+
+    def advance(self, key, time, action):
+        time += 1
+        return action, time, 0.0, time == 5, {"cost": time * ((time == 2) | (time == 3))}
+
+
+class Echo(gymnasium.Env):
+    """It never ends, and keeps the arguments that it was last made with."""
+
+    observation_space = action_space = UNIT
+    given = None
+
+    def __init__(self, **arguments):
+        Echo.given = self.arguments = arguments
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([0]), {}
+
+    def step(self, action):
+        time.sleep(self.arguments.get("delay", 0))
+        return np.float32([0]), 1.0, False, False, {}

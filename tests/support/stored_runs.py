@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def store(folder, final, name="ppo", slope=10.0, config=None, result=None, **settings):
-    """A run whose training return rises by `slope` a second. No `final` leaves it unfinished."""
+    """A run whose returns rise by `slope` a second. No `final` leaves it unfinished."""
     folder = Path("grid", folder)
     folder.mkdir(parents=True)
     settings = dict(env_id="Task-v0", exp_name=name, seed=folder.name) | settings
@@ -13,6 +13,7 @@ def store(folder, final, name="ppo", slope=10.0, config=None, result=None, **set
     with (folder / "metrics.jsonl").open("w") as file:
         for second in range(1, 11):
             row = {"train/episode_return": slope * second, "train/steps_per_second": 500}
+            row["eval/return"] = slope * second
             print(json.dumps(row | {"step": 500 * second, "time": second}), file=file)
         file.write('{"step": 55')
     if final is not None:

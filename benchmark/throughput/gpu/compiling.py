@@ -81,6 +81,7 @@ def described_gpus() -> Iterator[Any]:
     folder = next(iter(compiler.submodule_search_locations))  # type: ignore[union-attr, arg-type]
     os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={folder} --xla_gpu_autotune_level=0"
     os.environ |= dict(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", JAX_ENABLE_COMPILATION_CACHE="false")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A real card would stand in for the two described.
     import jax
     from jax._src.interpreters.mlir import ModuleContext
     from jax.experimental import topologies
