@@ -1172,8 +1172,9 @@ def require_room(settings: Settings, env: Spaces, frame: Any, capacity: int) -> 
 
 # A preset applies when each word of its name is the run's environment id, family, backend or
 # device, or "goals" or "images" where it has those and "no-goals" or "no-images" where not, or
-# "hindsight" where its goals can safely be relabelled, or "coarse" where a second has at most 20
-# steps. Later presets beat earlier ones, and flags beat them all.
+# "hindsight" where its goals can safely be relabelled, or "long" where an episode may pass 100
+# steps, or "coarse" where a second has at most 20. Later presets beat earlier ones, and flags beat
+# them all.
 PRESETS: dict[str, dict[str, Any]] = {
     "classic_control": dict(total_timesteps=60_000),
     "mujoco": dict(buffer_size=500_000),  # With a million rows, Humanoid would take over 2 GB.
@@ -1216,6 +1217,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         updates_per_step=0.75,
         batch_size=256,
     ),
+    "goals long": dict(gamma=0.99),  # The way through a maze is longer than 20 steps.
     "images": dict(
         total_timesteps=25_000,
         num_envs=4,

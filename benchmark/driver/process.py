@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..errors import UsageError
 from ..run_folder import Settings
@@ -94,13 +94,19 @@ def call_preparation(name: str, settings: Settings) -> None:
     prepare(settings)
 
 
+def for_a_child(text: str) -> str:
+    """Under an ASCII locale, pass a name with an accent as UTF-8, which the child then reads."""
+    if sys.getfilesystemencoding() != "ascii":
+        return text
+    return os.fsdecode(text.encode(errors="surrogateescape"))
+
+
 def start_guard(job: Job, share: Share) -> subprocess.Popen:
     search_path = [str(home_of(job.script)), os.environ.get("PYTHONPATH", "")]
     variables = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(filter(None, search_path))}
-    command: list[Any] = job.command()
-    if sys.getfilesystemencoding() == "ascii":  # It could not pass on a name with an accent.
-        command = [word.encode(errors="surrogateescape") for word in command]
+    if sys.getfilesystemencoding() == "ascii":
         variables["PYTHONUTF8"] = "1"
+    variables |= share.variables() | job.variables
     guard = [sys.executable, "-I", str(Path(__file__).with_name("guard.py"))]
     cores = ",".join(map(str, share.cores))
     job.log.parent.mkdir(parents=True, exist_ok=True)
@@ -112,11 +118,11 @@ def start_guard(job: Job, share: Share) -> subprocess.Popen:
         for log in logs:
             fcntl.flock(log, fcntl.LOCK_EX)  # The guard inherits these locks.
         return subprocess.Popen(
-            [*guard, cores, *command],
+            [*guard, cores, *map(for_a_child, job.command())],
             stdin=subprocess.PIPE,
             stdout=logs[0],
             stderr=subprocess.STDOUT,
-            env=os.environ | variables | share.variables() | job.variables,
+            env=os.environ | {name: for_a_child(text) for name, text in variables.items()},
             start_new_session=True,
             pass_fds=[log.fileno() for log in logs[1:]],
         )

@@ -45,7 +45,8 @@ INPUT_SETTINGS = {  # which are tied to the weights
 }
 TASK_SETTINGS = {"env_wrappers", "action_masks"}
 WARM_START_SETTINGS = {"eval_env_id", "eval_env_backend", "eval_env_kwargs", "async_envs"}
-TRAIT_WORDS = {"images", "goals", "hindsight", "coarse", "no-images", "no-goals"}
+TRAIT_WORDS = {"images", "goals", "hindsight", "long", "coarse", "no-images", "no-goals"}
+LONG_EPISODE = 100  # steps, past which an episode limit is long
 COARSE_RATE = 20  # steps in a real second, or fewer
 LOGGED_NAMES = {  # under train/ or eval/, which an info value therefore cannot have
     "return",
@@ -167,6 +168,7 @@ def traits_of(algorithm: ModuleType, flags: Flags, known_words: set[str]) -> set
                     "images": bool(env.image_shapes),
                     "goals": env.has_goals,
                     "hindsight": not hindsight_obstacle(env),
+                    "long": (env.episode_limit or 0) > LONG_EPISODE,
                     "coarse": env.source.frame_rate <= COARSE_RATE,
                 }
     except (UsageError, RunError):  # The run will open it too, and say what is wrong.
