@@ -10,7 +10,8 @@ Departures from the paper:
 - Weights start uniform, at the scale of orthogonal ones. The CNN is that of Mnih et al., 2015.
 - The noise of continuous actions has a floor. Illegal actions are masked (arXiv 2006.14171).
 - Options, which some presets use: action noise that is correlated in time (arXiv 2312.11091), a
-  penalty on large actions, a moving clip on rewards, and a KL target for the learning rate.
+  penalty on large actions, a moving clip on rewards, a KL target for the learning rate, and
+  rollouts that overlap with updates, with the decoupled objective of arXiv 2110.00641.
 
     python ppo.py --env-id BipedalWalker-v3
     python ppo.py --env-id HalfCheetah-v5 --time-budget 10m --run-dir runs/cheetah
@@ -22,6 +23,7 @@ training loop. Alone, it trains on plain envpool tasks. An installed jitrl adds 
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import time
@@ -29,8 +31,9 @@ from pathlib import Path
 
 LAUNCH_TIME = time.monotonic()  # Time budgets include the imports.
 SCRIPT = Path(__file__).read_bytes()  # A run keeps this file as it was at the launch.
-if __name__ == "__main__":  # Some imports would swallow a Ctrl-C.
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))  # Some imports would swallow a Ctrl-C.
+    gc.set_threshold(200_000)  # Imports and tracing make many objects, and little garbage.
 
 import ast
 import contextlib
@@ -54,6 +57,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import ModuleType
 from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, Protocol, TextIO
 
 import flax.linen as nn
@@ -65,9 +69,8 @@ import tyro
 from gymnasium import spaces
 from jax import Array
 from jax.experimental import io_callback
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import RecordWriter
 from tqdm import tqdm
 
 ALGORITHM = "ppo"
@@ -86,6 +89,7 @@ class Settings:
     num_steps: Count = 128  # steps of each environment in one rollout
     num_minibatches: Count = 8  # minibatches that a rollout is cut into
     update_epochs: Count = 10  # passes over each rollout
+    overlap: bool = False  # collect the next rollout during the update, with the weights before it
     learning_rate: Positive = 5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate to zero as the budget is spent
     desired_kl: Positive | None = None  # in place of annealing, adapt the rate to this KL
@@ -472,6 +476,7 @@ class Learner(NamedTuple):
     discounted_return: Array  # of each environment's episode so far, for return_moments
     key: Array
     noise: Array | None = None  # of the last action, if noise is correlated
+    earlier_agent: Agent | None = None  # with --overlap, the one before the last update, which acts
 
 
 class Rollout(NamedTuple):
@@ -491,6 +496,7 @@ class Batch(NamedTuple):
     advantage: Array
     value_target: Array
     valid: Array  # False where the environment ignored the action and reset
+    importance: Array | None = None  # with --overlap, corrects for the policy that acted
 
 
 def generalised_advantages(steps: TimeStep, values: Array, gamma: float, lambda_: float) -> Array:
@@ -586,6 +592,7 @@ def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> L
         discounted_return=jnp.zeros(settings.num_envs),
         key=key,
         noise=jnp.zeros((settings.num_envs, env.action_size)) if is_correlated else None,
+        earlier_agent=agent if settings.overlap else None,
     )
 
 
@@ -638,6 +645,7 @@ def collect(
 ) -> tuple[Learner, EnvState, Rollout]:
     """Roll the policy out for --num-steps in every environment."""
     key, action_key, minibatch_key = jax.random.split(learner.key, 3)
+    agent = learner.earlier_agent or learner.agent
     noises = draw_noise(env, (settings.num_steps, settings.num_envs), action_key)
     if learner.noise is not None:
         noises = correlate_noise(learner.noise, noises, settings.noise_correlation)
@@ -645,7 +653,7 @@ def collect(
 
     def step(state: EnvState, noise: Array) -> tuple[EnvState, Any]:
         last = state.last
-        policy, _ = predict(settings, env, learner.agent, last.observation, last.action_mask)
+        policy, _ = predict(settings, env, agent, last.observation, last.action_mask)
         action = policy.sample(noise)
         state = env.step(state, action)
         return state, (action, state.last)
@@ -701,7 +709,7 @@ def make_batch(
         return jnp.concatenate([first[None], rest])
 
     seen = jax.tree.map(prepend, previous, steps)
-    predict_all = jax.vmap(partial(predict, settings, env, agent))
+    predict_all = over_time(env, partial(predict, settings, env, agent))
     policies, values = predict_all(seen.observation, seen.action_mask)
     policies, acted_on = jax.tree.map(lambda array: array[:-1], (policies, seen))
     advantages = generalised_advantages(steps, values, settings.gamma, settings.gae_lambda)
@@ -716,6 +724,13 @@ def make_batch(
     )
     size = steps.valid.size
     return jax.tree.map(lambda array: array.reshape(size, *array.shape[2:]), batch)
+
+
+def weigh_by_importance(settings: Settings, env: Spaces, actor: Agent, batch: Batch) -> Batch:
+    """Correct for an older policy's actions, and clip around the current one (arXiv 2110.00641)."""
+    policy, _ = predict(settings, env, actor, batch.observation, batch.action_mask)
+    log_ratio = batch.log_probability - policy.log_probability(batch.action)
+    return batch._replace(importance=jnp.exp(jnp.minimum(log_ratio, math.log(2))))
 
 
 def minibatch_indices(settings: Settings, batch_size: int, key: Array) -> Array:
@@ -760,6 +775,8 @@ def update(
     indices = minibatch_indices(settings, len(batch.valid), key)
     standardise = jax.vmap(partial(standardise_advantages, env))
     advantages = standardise(batch.advantage[indices], batch.valid[indices])
+    if batch.importance is not None:
+        advantages *= batch.importance[indices]
     learner, metrics = jax.lax.scan(gradient_step, learner, jnp.arange(len(indices)))
     metrics = jax.tree.map(jnp.mean, metrics)
     return learner, metrics | {"train/learning_rate": learner.learning_rate}
@@ -769,9 +786,13 @@ def learn(
     settings: Settings, env: Simulator, learner: Learner, rollout: Rollout, progress: Array
 ) -> tuple[Learner, Metrics]:
     """Update the agent on a rollout."""
+    given_agent = learner.agent
     learner, rewards = scale_rewards(settings, learner, rollout.previous, rollout.steps, progress)
     steps = rollout.steps._replace(reward=rewards)
     batch = make_batch(settings, env, learner.agent, rollout.previous, rollout.actions, steps)
+    if learner.earlier_agent:
+        batch = weigh_by_importance(settings, env, learner.earlier_agent, batch)
+        learner = learner._replace(earlier_agent=given_agent)
     learner, metrics = update(settings, env, learner, batch, progress, rollout.minibatch_key)
 
     # The statistics move last, so that the update saw the same inputs as the rollout.
@@ -793,16 +814,38 @@ def iterate(
 
 
 # ---- Not part of the paper -----------------------------------------------------------------------
+def over_time(env: Spaces, function: Callable) -> Callable:
+    """Vectorise over a leading axis. On a CPU, images take turns, so that they fit the cache."""
+    if not env.image_shapes or jax.default_backend() != "cpu":
+        return jax.vmap(function)
+    return lambda *arrays: jax.lax.map(lambda each: function(*each), arrays)
+
+
+def space_to_depth(images: Array, size: int) -> Array:
+    """Move each square of pixels into the channels of one."""
+    batch, height, width, _ = images.shape
+    rows = height // size
+    columns = width // size
+    covered = images[:, : rows * size, : columns * size]
+    squares = covered.reshape(batch, rows, size, columns, -1).swapaxes(2, 3)
+    return squares.reshape(batch, rows, columns, -1)
+
+
 def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **__: Any) -> Array:
     """Convolve without padding as one matrix product. In a loop, XLA's own is slow on a CPU."""
-    size = len(kernel)
     stride = strides[0]
-    height, width = (length - size + 1 for length in images.shape[1:3])
-    shifted = [images[:, y : y + height : stride] for y in range(size)]
-    rows = jnp.stack(shifted, axis=3)
-    shifted = [rows[:, :, x : x + width : stride] for x in range(size)]
-    patches = jnp.stack(shifted, axis=4)
-    return jnp.tensordot(patches, kernel, axes=3)
+    block = math.gcd(len(kernel), stride)  # Fewer and longer slices are copied much faster.
+    size = len(kernel) // block
+    step = stride // block
+    filters = space_to_depth(jnp.moveaxis(kernel, 3, 0), block)
+    blocks = space_to_depth(images, block)
+    if block > 1 and len(images) > 1:  # XLA would otherwise compute them again for each slice.
+        with set_xla_metadata(inlineable="false"):
+            blocks = jax.jit(jax.lax.optimization_barrier)(blocks)
+    height, width = (length - size + 1 for length in blocks.shape[1:3])
+    corners = np.ndindex(size, size)
+    shifted = [blocks[:, y : y + height : step, x : x + width : step] for y, x in corners]
+    return jnp.concatenate(shifted, axis=-1) @ filters.reshape(len(filters), -1).T
 
 
 # ==== Presets =====================================================================================
@@ -811,14 +854,60 @@ def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **
 # device, or "no-images" where it has none, or "coarse" where a second has at most 20 steps. Later
 # presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
+    "envpool gpu no-images": dict(num_envs=64, num_steps=32, overlap=True),
     # Without these two, a long run's mean action drifts past its bounds in states seldom seen.
     "classic_control": dict(ent_coef=0.01, action_penalty=0.01, initial_log_std=0.0),
     "box2d": dict(gamma=0.997, gae_lambda=0.97, ent_coef=0.005, action_penalty=0.01),
     "toy_text": dict(ent_coef=0.03, update_epochs=4, learning_rate=1e-3, gamma=0.98),
-    "gym": dict(learning_rate=3e-4, hidden_sizes=(128, 128)),
-    # A long step feels all of its noise. Over short ones it averages out, and a hopper only dives.
-    "gym coarse": dict(initial_log_std=-1.0),
     "mujoco": dict(action_penalty=0.01),
+    # The simulator is the cost, so rollouts are short and each is learned from thoroughly.
+    "gym": dict(
+        num_envs=16,
+        num_steps=64,
+        num_minibatches=4,
+        update_epochs=8,
+        hidden_sizes=(128, 128),
+        activation="silu",
+        gamma=0.995,  # With a shorter horizon, a hopper only dives.
+        gae_lambda=0.93,
+        clip_coef=0.28,
+        max_grad_norm=1.0,
+        ent_coef=0.003,
+        noise_correlation=0.5,
+        action_penalty=0.02,
+    ),
+    # A long step feels all of its noise, and a horizon needs few of them.
+    "gym coarse": dict(
+        num_envs=32,
+        num_steps=32,
+        overlap=True,
+        learning_rate=6e-4,
+        gamma=0.98,
+        gae_lambda=0.85,
+        ent_coef=0.002,
+        initial_log_std=-1.0,
+        noise_correlation=0.3,
+        action_penalty=0.01,
+    ),
+    "dmc envpool": dict(
+        total_timesteps=500_000,
+        action_repeat=4,
+        num_envs=16,
+        num_steps=32,
+        num_minibatches=2,
+        update_epochs=8,
+        overlap=True,
+        hidden_sizes=(128, 128),
+        activation="silu",
+        learning_rate=7e-4,
+        gamma=0.97,
+        gae_lambda=0.85,
+        clip_coef=0.28,
+        max_grad_norm=1.0,
+        ent_coef=0.0005,
+        noise_correlation=0.3,
+        noise_floor=0.0,  # No episode here ends in a fall.
+    ),
     # With a choice for each item or cell, one wide layer learns more than two narrow ones.
     "jumanji": dict(
         num_envs=64,
@@ -874,41 +963,46 @@ PRESETS: dict[str, dict[str, Any]] = {
         normalise_returns=False,
         reward_clip=1.0,
     ),
-    # A fall costs 100. Felt at once, that teaches a walker to kneel; never felt, to be careless.
+    # Short episodes have more of the hard starts. A fall costs 100: felt at once, that teaches a
+    # walker to kneel, and never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=900_000,
-        num_envs=64,
-        num_steps=32,
-        update_epochs=4,
-        hidden_sizes=(32, 32),
-        learning_rate=3e-3,
-        gamma=0.987,
-        gae_lambda=0.87,
-        clip_coef=0.24,
-        ent_coef=0.015,  # A gait that is learned under much noise seldom falls without it.
-        initial_log_std=-0.1,
-        action_penalty=0.03,
-        reward_clip=1.7,
-        final_reward_clip=1000.0,
+        total_timesteps=340_000,
+        train_max_episode_steps=600,
+        num_envs=32,
+        num_steps=16,
+        num_minibatches=4,
+        update_epochs=6,
+        overlap=False,
+        hidden_sizes=(128, 128),
+        activation="silu",
+        learning_rate=1e-3,
+        gamma=0.986,
+        gae_lambda=0.8,
+        clip_coef=0.28,
+        max_grad_norm=1.5,
+        ent_coef=0.03,  # A gait that is learned under much noise seldom falls without it.
+        initial_log_std=-0.15,
+        noise_correlation=0.3,
         noise_floor=0.0,
+        action_penalty=0.07,  # With less, the gait is faster and falls more often.
+        reward_clip=1.3,
+        final_reward_clip=2000.0,
         eval_episodes=100,
         eval_num_envs=50,
     ),
+    # Here steps are cheap, and updates are the cost.
     "BipedalWalker-v3 jax": dict(
-        total_timesteps=3_000_000,
-        num_envs=128,
-        num_minibatches=8,
-        update_epochs=2,
-        learning_rate=6e-3,
-        gamma=0.98,
-        gae_lambda=0.75,
-        ent_coef=0.023,  # With less noise it may stand still, or learn a gait that fails on Box2D.
-        log_every_steps=50_000,
+        total_timesteps=600_000,
+        num_envs=64,
+        update_epochs=3,
+        hidden_sizes=(64, 64),
+        learning_rate=2.5e-3,
+        log_every_steps=20_000,
     ),
     "BipedalWalker-v3 jax gpu": dict(
         total_timesteps=100_000_000,
         num_envs=4096,
-        num_steps=16,
+        num_minibatches=8,
         log_every_steps=500_000,
     ),
     "dmc jax gpu": dict(total_timesteps=50_000_000, num_envs=2048, log_every_steps=500_000),
@@ -932,30 +1026,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         learning_rate=1e-3,
         ent_coef=0.02,
         hidden_sizes=(256, 256, 256),
-    ),
-    "envpool gpu no-images": dict(
-        num_envs=128, num_steps=32
-    ),  # Each step is a round trip to the host.
-    # Box2D is the cost, so each step is made to count. Short episodes have more of the hard starts.
-    "BipedalWalker-v3 envpool": dict(
-        total_timesteps=500_000,
-        train_max_episode_steps=600,
-        num_envs=64,
-        num_steps=16,
-        update_epochs=5,
-        hidden_sizes=(64, 64),
-        activation="silu",
-        learning_rate=1.3e-3,
-        gamma=0.986,
-        gae_lambda=0.8,
-        clip_coef=0.28,
-        max_grad_norm=1.5,
-        ent_coef=0.03,
-        initial_log_std=-0.15,
-        noise_correlation=0.3,
-        action_penalty=0.07,  # With less, the gait is faster and falls more often.
-        reward_clip=1.3,
-        final_reward_clip=2000.0,
     ),
 }
 
@@ -1038,13 +1108,34 @@ def summarise(env: Any, learner: Any, before: TimeStep, steps: TimeStep, metrics
     )
 
 
-def jit(function: Callable, **options: Any) -> Any:
+def jit(function: Callable, runs_once: bool = False, **options: Any) -> Any:
     """On a CPU, level 1 gives code as fast as the default's, and compiles a quarter faster."""
     option = "xla_backend_optimization_level"
     is_ours = jax.default_backend() == "cpu" and option not in os.environ.get("XLA_FLAGS", "")
     compiler_options = {option: 1} if is_ours else {}
+    if runs_once:
+        compiler_options[option] = 0
+        if jax.__version__.startswith("0.10."):  # Its older code generator takes half the time.
+            compiler_options["xla_cpu_use_fusion_emitters"] = False
     compiler_options |= options.pop("compiler_options", {})
     return jax.jit(function, compiler_options=compiler_options, **options)
+
+
+def use_compilation_cache(most_bytes: int = 2**30) -> None:
+    """Keep compiled programs on disk, unless JAX has a folder already. Drop the least used."""
+    warnings.filterwarnings(
+        "ignore", "Error .* persistent compilation cache"
+    )  # It costs only time.
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jitrl", "jax")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    with contextlib.suppress(OSError):  # JAX's own limit needs a lock, and fails after a kill.
+        for path in sorted(folder.iterdir(), key=os.path.getatime, reverse=True):
+            most_bytes -= path.stat().st_size
+            if most_bytes < 0:
+                path.unlink()
 
 
 def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> Callable:
@@ -1065,17 +1156,13 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
         lowered = jit(whole, donate_argnums=0).lower(learner, state, np.float32(0))
         return lowered.compile()
 
-    def second_half(learner: Any, before: TimeStep, rollout: Any, progress: Array) -> tuple:
-        learner, metrics = learn(flags, env, learner, rollout, progress)
-        return learner, summarise(env, learner, before, rollout.steps, metrics)
+    if getattr(learner, "earlier_agent", None) is not None:
+        return OverlappedIteration(flags, env, learner, state)
 
     with ThreadPoolExecutor(1) as helper:
-        first_half = partial(collect, flags, env)
-        lowered = jit(first_half, donate_argnums=0).lower(learner, state)
+        lowered = jit(partial(collect, flags, env), donate_argnums=0).lower(learner, state)
         first = helper.submit(lowered.compile)
-        rollout = lowered.out_info[-1]
-        inputs = (learner, state.last, rollout, np.float32(0))
-        second = jit(second_half, donate_argnums=0).lower(*inputs).compile()
+        second, _ = compile_learn(flags, env, learner, state.last, lowered.out_info[-1])
 
     def iteration(learner: Any, state: EnvState, progress: Array) -> tuple:
         learner, next_state, rollout = first.result()(learner, state)
@@ -1083,6 +1170,77 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
         return learner, next_state, summary
 
     return iteration
+
+
+def compile_learn(flags: Flags, env: Any, *inputs: Any) -> tuple[Callable, set[str]]:
+    """Compile `learn` with its summary. Also name the fields of the learner that it changes."""
+    names: set[str] = set()
+
+    def second_half(learner: Any, before: TimeStep, rollout: Any, progress: Array) -> tuple:
+        learned, metrics = learn(flags, env, learner, rollout, progress)
+        names.update(changed_fields(learner, learned))
+        return learned, summarise(env, learned, before, rollout.steps, metrics)
+
+    lowered = jit(second_half, donate_argnums=0).lower(*inputs, np.float32(0))
+    return lowered.compile(), names
+
+
+def changed_fields(before: Any, after: Any) -> dict[str, Any]:
+    """Pick the fields of a learner that traced code has replaced."""
+    changed = {}
+    for name, old, new in zip(before._fields, before, after, strict=True):
+        if list(map(id, jax.tree.leaves(old))) != list(map(id, jax.tree.leaves(new))):
+            changed[name] = new
+    return changed
+
+
+class OverlappedIteration:
+    """Collects the next rollout on the CPU while `learn` runs (Huang et al., arXiv 2310.00036).
+
+    `collect` acts with the learner's `earlier_agent`, which `learn` sets to the agent that it was
+    given. So the next rollout is known to need no result of this update, and a run has the same
+    numbers as if the two took turns. They do, if both change one field of the learner.
+    """
+
+    def __init__(self, flags: Flags, env: Any, learner: Any, state: EnvState) -> None:
+        def first_half(learner: Any, state: EnvState) -> tuple:
+            acted, state, rollout = collect(flags, env, learner, state)
+            return changed_fields(learner, acted), state, rollout
+
+        self.cpu = jax.devices("cpu")[0]
+        self.helper = ThreadPoolExecutor(1)
+        self.ahead: tuple | None = None  # what `collect` has returned for the next iteration
+        with jax.default_device(self.cpu):
+            lowered = jit(first_half).lower(self.snapshot(learner), jax.device_get(state))
+        compiling = self.helper.submit(lowered.compile)
+        changes, _, rollout = jax.eval_shape(lambda *same: same, *lowered.out_info)
+        self.learn, learned_fields = compile_learn(flags, env, learner, state.last, rollout)
+        self.compiled_collect = compiling.result()
+        self.takes_turns = bool(learned_fields & changes.keys())
+        self.progress_of_one = rollout.steps.valid.size / (flags.total_timesteps or math.inf)
+
+    def snapshot(self, learner: Any) -> Any:
+        """Copy a learner to the host, without the rows of a replay buffer."""
+        if "replay" in learner._fields:
+            counts = jax.tree.map(lambda array: None if array.ndim else array, learner.replay)
+            learner = learner._replace(replay=counts)
+        return jax.tree.map(np.array, learner)
+
+    def collect(self, snapshot: Any, state: EnvState) -> tuple:
+        return jax.device_get(self.compiled_collect(snapshot, jax.device_get(state)))
+
+    def __call__(self, learner: Any, state: EnvState, progress: Array) -> tuple:
+        changes, next_state, rollout = self.ahead or self.collect(self.snapshot(learner), state)
+        learner = learner._replace(**changes)
+        collecting = None
+        is_last = progress + self.progress_of_one > 1 - 1e-7
+        if not (is_last or self.takes_turns):
+            snapshot = self.snapshot(learner._replace(earlier_agent=None))
+            snapshot = snapshot._replace(earlier_agent=snapshot.agent)
+            collecting = self.helper.submit(self.collect, snapshot, next_state)
+        learner, summary = self.learn(learner, state.last, rollout, progress)
+        self.ahead = collecting.result() if collecting else None
+        return learner, next_state, summary
 
 
 # ---- Errors, messages and signals ----------------------------------------------------------------
@@ -1427,11 +1585,27 @@ UNFAITHFUL_TASKS = (
 )
 
 
-def import_envpool() -> Any:
+@contextlib.contextmanager
+def without_module(name: str, stand_in: Any) -> Iterator[None]:
+    """Keep an import from loading a slow module that it does not need, if the process is ours."""
+    is_hidden = __name__ == "__main__" and sys.modules.setdefault(name, stand_in) is stand_in
     try:
-        return importlib.import_module("envpool")
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules[name]
+
+
+def import_envpool(env_id: str) -> Any:
+    jumanji = "envpool.jumanji.registration"  # It imports all of Matplotlib.
+    try:
+        with without_module(jumanji, ModuleType(jumanji)):
+            envpool = importlib.import_module("envpool")
     except ImportError as error:
         raise UsageError(f"{error}. Install envpool, libegl1 and libopengl0.") from error
+    if env_id not in envpool.registration.registry.specs:
+        importlib.import_module(jumanji)
+    return envpool
 
 
 def require_faithful_task(flags: Flags) -> None:
@@ -1458,7 +1632,7 @@ class EnvPool:
 
     def __init__(self, flags: Flags, seed: int) -> None:
         self.flags = flags
-        envpool = import_envpool()
+        envpool = import_envpool(flags.env_id)
         specs = envpool.registration.registry.specs
         if flags.env_id not in specs:
             nearest = ", ".join(difflib.get_close_matches(flags.env_id, specs, cutoff=0))
@@ -1657,7 +1831,7 @@ class EnvPool:
     def inspect(self, steps: TimeStep, before: TimeStep | None = None) -> dict[str, Array]:
         """Reduce a rollout, on the device, to the few numbers that `check` needs."""
         return {
-            "observation": abs(steps.observation).sum(),
+            "observation": abs(self.split(steps.observation).vector).sum(),
             "reward": abs(steps.reward).sum(),
         }
 
@@ -1955,7 +2129,7 @@ def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional:
     expected = arrays.get("probe/actions")
     if expected is not None:
         (observations,) = fill({"probe/observations": env.zeros(())}).values()
-        probe = jax.jit(partial(probe_actions, read_flags(folder), env))
+        probe = jit(partial(probe_actions, read_flags(folder), env), runs_once=True)
         actions = np.asarray(probe(restored["agent"], observations))
         errors = abs(actions - expected)
         # Rounding moves a number a little, and can tip a rare choice between near equals.
@@ -2041,8 +2215,7 @@ def init_training(flags: Flags, env: Any, seed: Array, agent: Any = None) -> Any
 
 
 def compile_init(flags: Flags, env: Any, **options: Any) -> Callable:
-    effort = {"xla_backend_optimization_level": 0}  # It runs only once.
-    return jit(partial(init_training, flags, env), compiler_options=effort, **options)
+    return jit(partial(init_training, flags, env), runs_once=True, **options)
 
 
 # ---- A run: its logs, its budget and its folder --------------------------------------------------
@@ -2066,6 +2239,10 @@ class Logger:
                 except (ValueError, LookupError, TypeError, RecursionError):
                     log(f"warning: line {number} of metrics.jsonl is damaged.", sys.stderr)
         self.wandb: Any = None
+        with without_module("torch", None):
+            from tensorboardX.proto.event_pb2 import Event
+            from tensorboardX.record_writer import RecordWriter
+        self.make_event = Event
         self.events = RecordWriter(str(folder / f"events.out.tfevents.{time.time_ns()}"))
         self.write_event(file_version="brain.Event:2")
         self.write_event(step=step + 1, session_log={"status": "START"})  # hides any later steps
@@ -2105,7 +2282,7 @@ class Logger:
                 return
 
     def write_event(self, **fields: Any) -> None:
-        event = Event(wall_time=time.time(), **fields)
+        event = self.make_event(wall_time=time.time(), **fields)
         self.events.write(event.SerializeToString())
         self.events._writer.flush()  # The public `flush` would sync the disk at every row.
 
@@ -2225,7 +2402,7 @@ class Run(contextlib.ExitStack):
         folder = self.folder
         self.env = env
         self.episodes = dict.fromkeys(env.episode_keys, np.zeros(0))  # the last 100
-        self.probe = jax.jit(partial(probe_actions, flags, env))
+        self.probe = jit(partial(probe_actions, flags, env), runs_once=True)
         agent = None
         if flags.init_from and not list_checkpoints(folder):
             agent, _ = load_agent(Path(flags.init_from), flags, env)
@@ -2323,6 +2500,9 @@ class Run(contextlib.ExitStack):
         self.push(self.write_result)
         if flags.track:
             self.logger.start_wandb(flags, self.config["run_id"])
+        if __name__ == "__main__":
+            gc.freeze()
+            gc.set_threshold(700)  # Python's own, so that an environment's garbage is collected
         self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
         self.last_tick = time.monotonic()
         self.last_row_time = self.last_tick
@@ -2555,6 +2735,7 @@ def run_command(arguments: Sequence[str], launch_time: float) -> int:
     """Do what the flags ask, and return the exit status."""
     warnings.filterwarnings("ignore", ".*precision lowered by casting")  # envpool's float64 bounds
     with STOP.listening(), seams().running():
+        use_compilation_cache()
         flags = seams().resolve_flags(arguments)
         if flags.print_config:
             log(json.dumps(vars(flags) | {"print_config": False}, indent=2))

@@ -27,6 +27,7 @@ training loop. Alone, it trains on plain envpool tasks. An installed jitrl adds 
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import time
@@ -34,8 +35,9 @@ from pathlib import Path
 
 LAUNCH_TIME = time.monotonic()  # Time budgets include the imports.
 SCRIPT = Path(__file__).read_bytes()  # A run keeps this file as it was at the launch.
-if __name__ == "__main__":  # Some imports would swallow a Ctrl-C.
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))  # Some imports would swallow a Ctrl-C.
+    gc.set_threshold(200_000)  # Imports and tracing make many objects, and little garbage.
 
 import ast
 import contextlib
@@ -59,6 +61,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import ModuleType
 from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, Protocol, TextIO
 
 import flax.linen as nn
@@ -70,9 +73,8 @@ import tyro
 from gymnasium import spaces
 from jax import Array
 from jax.experimental import io_callback
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import RecordWriter
 from tqdm import tqdm
 
 ALGORITHM = "ppo_recurrent"
@@ -897,23 +899,50 @@ def iterate(
 
 
 # ---- Not part of the paper -----------------------------------------------------------------------
+def space_to_depth(images: Array, size: int) -> Array:
+    """Move each square of pixels into the channels of one."""
+    batch, height, width, _ = images.shape
+    rows = height // size
+    columns = width // size
+    covered = images[:, : rows * size, : columns * size]
+    squares = covered.reshape(batch, rows, size, columns, -1).swapaxes(2, 3)
+    return squares.reshape(batch, rows, columns, -1)
+
+
 def convolve(images: Array, kernel: Array, strides: tuple[int, ...], *_: Any, **__: Any) -> Array:
     """Convolve without padding as one matrix product. In a loop, XLA's own is slow on a CPU."""
-    size = len(kernel)
     stride = strides[0]
-    height, width = (length - size + 1 for length in images.shape[1:3])
-    shifted = [images[:, y : y + height : stride] for y in range(size)]
-    rows = jnp.stack(shifted, axis=3)
-    shifted = [rows[:, :, x : x + width : stride] for x in range(size)]
-    patches = jnp.stack(shifted, axis=4)
-    return jnp.tensordot(patches, kernel, axes=3)
+    block = math.gcd(len(kernel), stride)  # Fewer and longer slices are copied much faster.
+    size = len(kernel) // block
+    step = stride // block
+    filters = space_to_depth(jnp.moveaxis(kernel, 3, 0), block)
+    blocks = space_to_depth(images, block)
+    if block > 1 and len(images) > 1:  # XLA would otherwise compute them again for each slice.
+        with set_xla_metadata(inlineable="false"):
+            blocks = jax.jit(jax.lax.optimization_barrier)(blocks)
+    height, width = (length - size + 1 for length in blocks.shape[1:3])
+    corners = np.ndindex(size, size)
+    shifted = [blocks[:, y : y + height : step, x : x + width : step] for y, x in corners]
+    return jnp.concatenate(shifted, axis=-1) @ filters.reshape(len(filters), -1).T
 
 
 # ==== Presets =====================================================================================
 
 # A preset applies when each word of its name is the run's environment id, family, backend
-# or device, or "no-images". Later presets beat earlier ones, and flags beat them all.
+# or device, or "no-images" or "coarse". Later presets beat earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
+    "gym": dict(
+        num_steps=32,
+        hidden_sizes=(128,),
+        activation="silu",
+        learning_rate=1e-3,
+        gamma=0.995,
+        gae_lambda=0.93,
+        clip_coef=0.28,
+        ent_coef=0.003,
+        noise_correlation=0.5,
+    ),
+    "gym coarse": dict(gamma=0.98, gae_lambda=0.85, initial_log_std=-1.0, noise_correlation=0.3),
     "minigrid": dict(
         total_timesteps=2_000_000,
         num_envs=128,
@@ -1018,13 +1047,34 @@ def summarise(env: Any, learner: Any, before: TimeStep, steps: TimeStep, metrics
     )
 
 
-def jit(function: Callable, **options: Any) -> Any:
+def jit(function: Callable, runs_once: bool = False, **options: Any) -> Any:
     """On a CPU, level 1 gives code as fast as the default's, and compiles a quarter faster."""
     option = "xla_backend_optimization_level"
     is_ours = jax.default_backend() == "cpu" and option not in os.environ.get("XLA_FLAGS", "")
     compiler_options = {option: 1} if is_ours else {}
+    if runs_once:
+        compiler_options[option] = 0
+        if jax.__version__.startswith("0.10."):  # Its older code generator takes half the time.
+            compiler_options["xla_cpu_use_fusion_emitters"] = False
     compiler_options |= options.pop("compiler_options", {})
     return jax.jit(function, compiler_options=compiler_options, **options)
+
+
+def use_compilation_cache(most_bytes: int = 2**30) -> None:
+    """Keep compiled programs on disk, unless JAX has a folder already. Drop the least used."""
+    warnings.filterwarnings(
+        "ignore", "Error .* persistent compilation cache"
+    )  # It costs only time.
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jitrl", "jax")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    with contextlib.suppress(OSError):  # JAX's own limit needs a lock, and fails after a kill.
+        for path in sorted(folder.iterdir(), key=os.path.getatime, reverse=True):
+            most_bytes -= path.stat().st_size
+            if most_bytes < 0:
+                path.unlink()
 
 
 def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> Callable:
@@ -1045,17 +1095,13 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
         lowered = jit(whole, donate_argnums=0).lower(learner, state, np.float32(0))
         return lowered.compile()
 
-    def second_half(learner: Any, before: TimeStep, rollout: Any, progress: Array) -> tuple:
-        learner, metrics = learn(flags, env, learner, rollout, progress)
-        return learner, summarise(env, learner, before, rollout.steps, metrics)
+    if getattr(learner, "earlier_agent", None) is not None:
+        return OverlappedIteration(flags, env, learner, state)
 
     with ThreadPoolExecutor(1) as helper:
-        first_half = partial(collect, flags, env)
-        lowered = jit(first_half, donate_argnums=0).lower(learner, state)
+        lowered = jit(partial(collect, flags, env), donate_argnums=0).lower(learner, state)
         first = helper.submit(lowered.compile)
-        rollout = lowered.out_info[-1]
-        inputs = (learner, state.last, rollout, np.float32(0))
-        second = jit(second_half, donate_argnums=0).lower(*inputs).compile()
+        second, _ = compile_learn(flags, env, learner, state.last, lowered.out_info[-1])
 
     def iteration(learner: Any, state: EnvState, progress: Array) -> tuple:
         learner, next_state, rollout = first.result()(learner, state)
@@ -1063,6 +1109,77 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
         return learner, next_state, summary
 
     return iteration
+
+
+def compile_learn(flags: Flags, env: Any, *inputs: Any) -> tuple[Callable, set[str]]:
+    """Compile `learn` with its summary. Also name the fields of the learner that it changes."""
+    names: set[str] = set()
+
+    def second_half(learner: Any, before: TimeStep, rollout: Any, progress: Array) -> tuple:
+        learned, metrics = learn(flags, env, learner, rollout, progress)
+        names.update(changed_fields(learner, learned))
+        return learned, summarise(env, learned, before, rollout.steps, metrics)
+
+    lowered = jit(second_half, donate_argnums=0).lower(*inputs, np.float32(0))
+    return lowered.compile(), names
+
+
+def changed_fields(before: Any, after: Any) -> dict[str, Any]:
+    """Pick the fields of a learner that traced code has replaced."""
+    changed = {}
+    for name, old, new in zip(before._fields, before, after, strict=True):
+        if list(map(id, jax.tree.leaves(old))) != list(map(id, jax.tree.leaves(new))):
+            changed[name] = new
+    return changed
+
+
+class OverlappedIteration:
+    """Collects the next rollout on the CPU while `learn` runs (Huang et al., arXiv 2310.00036).
+
+    `collect` acts with the learner's `earlier_agent`, which `learn` sets to the agent that it was
+    given. So the next rollout is known to need no result of this update, and a run has the same
+    numbers as if the two took turns. They do, if both change one field of the learner.
+    """
+
+    def __init__(self, flags: Flags, env: Any, learner: Any, state: EnvState) -> None:
+        def first_half(learner: Any, state: EnvState) -> tuple:
+            acted, state, rollout = collect(flags, env, learner, state)
+            return changed_fields(learner, acted), state, rollout
+
+        self.cpu = jax.devices("cpu")[0]
+        self.helper = ThreadPoolExecutor(1)
+        self.ahead: tuple | None = None  # what `collect` has returned for the next iteration
+        with jax.default_device(self.cpu):
+            lowered = jit(first_half).lower(self.snapshot(learner), jax.device_get(state))
+        compiling = self.helper.submit(lowered.compile)
+        changes, _, rollout = jax.eval_shape(lambda *same: same, *lowered.out_info)
+        self.learn, learned_fields = compile_learn(flags, env, learner, state.last, rollout)
+        self.compiled_collect = compiling.result()
+        self.takes_turns = bool(learned_fields & changes.keys())
+        self.progress_of_one = rollout.steps.valid.size / (flags.total_timesteps or math.inf)
+
+    def snapshot(self, learner: Any) -> Any:
+        """Copy a learner to the host, without the rows of a replay buffer."""
+        if "replay" in learner._fields:
+            counts = jax.tree.map(lambda array: None if array.ndim else array, learner.replay)
+            learner = learner._replace(replay=counts)
+        return jax.tree.map(np.array, learner)
+
+    def collect(self, snapshot: Any, state: EnvState) -> tuple:
+        return jax.device_get(self.compiled_collect(snapshot, jax.device_get(state)))
+
+    def __call__(self, learner: Any, state: EnvState, progress: Array) -> tuple:
+        changes, next_state, rollout = self.ahead or self.collect(self.snapshot(learner), state)
+        learner = learner._replace(**changes)
+        collecting = None
+        is_last = progress + self.progress_of_one > 1 - 1e-7
+        if not (is_last or self.takes_turns):
+            snapshot = self.snapshot(learner._replace(earlier_agent=None))
+            snapshot = snapshot._replace(earlier_agent=snapshot.agent)
+            collecting = self.helper.submit(self.collect, snapshot, next_state)
+        learner, summary = self.learn(learner, state.last, rollout, progress)
+        self.ahead = collecting.result() if collecting else None
+        return learner, next_state, summary
 
 
 # ---- Errors, messages and signals ----------------------------------------------------------------
@@ -1407,11 +1524,27 @@ UNFAITHFUL_TASKS = (
 )
 
 
-def import_envpool() -> Any:
+@contextlib.contextmanager
+def without_module(name: str, stand_in: Any) -> Iterator[None]:
+    """Keep an import from loading a slow module that it does not need, if the process is ours."""
+    is_hidden = __name__ == "__main__" and sys.modules.setdefault(name, stand_in) is stand_in
     try:
-        return importlib.import_module("envpool")
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules[name]
+
+
+def import_envpool(env_id: str) -> Any:
+    jumanji = "envpool.jumanji.registration"  # It imports all of Matplotlib.
+    try:
+        with without_module(jumanji, ModuleType(jumanji)):
+            envpool = importlib.import_module("envpool")
     except ImportError as error:
         raise UsageError(f"{error}. Install envpool, libegl1 and libopengl0.") from error
+    if env_id not in envpool.registration.registry.specs:
+        importlib.import_module(jumanji)
+    return envpool
 
 
 def require_faithful_task(flags: Flags) -> None:
@@ -1438,7 +1571,7 @@ class EnvPool:
 
     def __init__(self, flags: Flags, seed: int) -> None:
         self.flags = flags
-        envpool = import_envpool()
+        envpool = import_envpool(flags.env_id)
         specs = envpool.registration.registry.specs
         if flags.env_id not in specs:
             nearest = ", ".join(difflib.get_close_matches(flags.env_id, specs, cutoff=0))
@@ -1637,7 +1770,7 @@ class EnvPool:
     def inspect(self, steps: TimeStep, before: TimeStep | None = None) -> dict[str, Array]:
         """Reduce a rollout, on the device, to the few numbers that `check` needs."""
         return {
-            "observation": abs(steps.observation).sum(),
+            "observation": abs(self.split(steps.observation).vector).sum(),
             "reward": abs(steps.reward).sum(),
         }
 
@@ -1935,7 +2068,7 @@ def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional:
     expected = arrays.get("probe/actions")
     if expected is not None:
         (observations,) = fill({"probe/observations": env.zeros(())}).values()
-        probe = jax.jit(partial(probe_actions, read_flags(folder), env))
+        probe = jit(partial(probe_actions, read_flags(folder), env), runs_once=True)
         actions = np.asarray(probe(restored["agent"], observations))
         errors = abs(actions - expected)
         # Rounding moves a number a little, and can tip a rare choice between near equals.
@@ -2021,8 +2154,7 @@ def init_training(flags: Flags, env: Any, seed: Array, agent: Any = None) -> Any
 
 
 def compile_init(flags: Flags, env: Any, **options: Any) -> Callable:
-    effort = {"xla_backend_optimization_level": 0}  # It runs only once.
-    return jit(partial(init_training, flags, env), compiler_options=effort, **options)
+    return jit(partial(init_training, flags, env), runs_once=True, **options)
 
 
 # ---- A run: its logs, its budget and its folder --------------------------------------------------
@@ -2046,6 +2178,10 @@ class Logger:
                 except (ValueError, LookupError, TypeError, RecursionError):
                     log(f"warning: line {number} of metrics.jsonl is damaged.", sys.stderr)
         self.wandb: Any = None
+        with without_module("torch", None):
+            from tensorboardX.proto.event_pb2 import Event
+            from tensorboardX.record_writer import RecordWriter
+        self.make_event = Event
         self.events = RecordWriter(str(folder / f"events.out.tfevents.{time.time_ns()}"))
         self.write_event(file_version="brain.Event:2")
         self.write_event(step=step + 1, session_log={"status": "START"})  # hides any later steps
@@ -2085,7 +2221,7 @@ class Logger:
                 return
 
     def write_event(self, **fields: Any) -> None:
-        event = Event(wall_time=time.time(), **fields)
+        event = self.make_event(wall_time=time.time(), **fields)
         self.events.write(event.SerializeToString())
         self.events._writer.flush()  # The public `flush` would sync the disk at every row.
 
@@ -2205,7 +2341,7 @@ class Run(contextlib.ExitStack):
         folder = self.folder
         self.env = env
         self.episodes = dict.fromkeys(env.episode_keys, np.zeros(0))  # the last 100
-        self.probe = jax.jit(partial(probe_actions, flags, env))
+        self.probe = jit(partial(probe_actions, flags, env), runs_once=True)
         agent = None
         if flags.init_from and not list_checkpoints(folder):
             agent, _ = load_agent(Path(flags.init_from), flags, env)
@@ -2303,6 +2439,9 @@ class Run(contextlib.ExitStack):
         self.push(self.write_result)
         if flags.track:
             self.logger.start_wandb(flags, self.config["run_id"])
+        if __name__ == "__main__":
+            gc.freeze()
+            gc.set_threshold(700)  # Python's own, so that an environment's garbage is collected
         self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
         self.last_tick = time.monotonic()
         self.last_row_time = self.last_tick
@@ -2535,6 +2674,7 @@ def run_command(arguments: Sequence[str], launch_time: float) -> int:
     """Do what the flags ask, and return the exit status."""
     warnings.filterwarnings("ignore", ".*precision lowered by casting")  # envpool's float64 bounds
     with STOP.listening(), seams().running():
+        use_compilation_cache()
         flags = seams().resolve_flags(arguments)
         if flags.print_config:
             log(json.dumps(vars(flags) | {"print_config": False}, indent=2))

@@ -23,6 +23,7 @@ training loop. Alone, it trains on plain envpool tasks. An installed jitrl adds 
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import time
@@ -30,8 +31,9 @@ from pathlib import Path
 
 LAUNCH_TIME = time.monotonic()  # Time budgets include the imports.
 SCRIPT = Path(__file__).read_bytes()  # A run keeps this file as it was at the launch.
-if __name__ == "__main__":  # Some imports would swallow a Ctrl-C.
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))  # Some imports would swallow a Ctrl-C.
+    gc.set_threshold(200_000)  # Imports and tracing make many objects, and little garbage.
 
 import ast
 import contextlib
@@ -56,6 +58,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import ModuleType
 from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, Protocol, TextIO
 
 import flax.linen as nn
@@ -69,8 +72,6 @@ from gymnasium import spaces
 from jax import Array
 from jax.experimental import io_callback
 from jax.flatten_util import ravel_pytree
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import RecordWriter
 from tqdm import tqdm
 
 ALGORITHM = "sac"
@@ -87,6 +88,7 @@ class Settings:
 
     num_envs: Count = 16  # environments stepped together
     num_steps: Count = 16  # steps of each environment between bursts of updates
+    overlap: bool = False  # take the next steps during the updates, with the weights before them
     updates_per_step: Positive = 0.5  # critic updates for each step of an environment
     batch_size: Count = 128  # transitions in an update
     buffer_size: Count = 1_000_000  # steps that the replay buffer holds
@@ -436,10 +438,11 @@ class Row(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """What `collect` hands to `learn`, which finds all else in the replay buffer."""
+    """What `collect` hands to `learn`. Every array begins with (time, envs)."""
 
-    steps: TimeStep
-    was_warm: Array  # Steps of the warm-up earn no updates.
+    before: TimeStep  # the step before each action
+    actions: Array
+    steps: TimeStep  # what followed each action
 
 
 class Windows(NamedTuple):
@@ -547,6 +550,7 @@ class Learner(NamedTuple):
     noise: Noise | None = None
     discounted_return: Array | float = 0.0  # of each environment's episode so far
     ends_at_goal: Array | None = None  # only for hindsight replay, which explains it
+    earlier_agent: Agent | None = None  # with --overlap, the one before the last burst, which acts
 
 
 def td_target(batch: Batch, next_q: Array, next_log_probability: Array, alpha: Array) -> Array:
@@ -649,6 +653,7 @@ def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> L
         has_policy=agent.observation_moments.samples > 0,
         noise=Noise(jnp.zeros((settings.num_envs, env.action_size)), steps_left=zeros),
         discounted_return=zeros,
+        earlier_agent=agent if settings.overlap else None,
     )
     return init_hindsight(env, learner) if settings.her_goals else learner
 
@@ -732,11 +737,10 @@ def update_statistics(
 def collect(
     settings: Settings, env: Simulator, learner: Learner, state: EnvState
 ) -> tuple[Learner, EnvState, Rollout]:
-    """Take a burst of steps into the replay buffer and the statistics."""
+    """Take a burst of steps."""
     key, noise_key = jax.random.split(learner.key)
-    agent = learner.agent
-    was_warm = is_warm(settings, env, learner.replay)
-    has_policy = learner.has_policy | was_warm
+    agent = learner.earlier_agent or learner.agent
+    has_policy = learner.has_policy | is_warm(settings, env, learner.replay)
 
     def step(carry: tuple[EnvState, Any], fresh: Noise) -> tuple[Any, Any]:
         state, noise = carry
@@ -747,20 +751,23 @@ def collect(
         uniform = jax.lax.erf(noise.value / math.sqrt(2))  # from -1 to 1
         action = jnp.where(has_policy, action, uniform)
         state = env.step(state, action)
-        return (state, noise), (last, action, state.last)
+        return (state, noise), Rollout(last, action, state.last)
 
     fresh = draw_noise(settings, env, noise_key)
-    (state, noise), outputs = jax.lax.scan(step, (state, learner.noise), fresh)
-    before, actions, steps = outputs
+    (state, noise), rollout = jax.lax.scan(step, (state, learner.noise), fresh)
+    return learner._replace(key=key, has_policy=has_policy, noise=noise), state, rollout
+
+
+def store(settings: Settings, env: Simulator, learner: Learner, rollout: Rollout) -> Learner:
+    """Add a burst to the replay buffer and to the statistics."""
+    before, actions, steps = rollout
     rewards = clip_reward(settings, before.reward)
     rows = Row(before.observation, rewards, before.terminated, before.valid, actions)
     learner = update_statistics(settings, env, learner, rows, steps.valid)
     if settings.her_goals:
         learner, rows = record_goals(env, learner, rows, before, steps)
     frames = env.newest_frame(rows.observation)
-    replay = learner.replay.add(rows._replace(observation=frames))
-    learner = learner._replace(replay=replay, key=key, has_policy=has_policy, noise=noise)
-    return learner, state, Rollout(steps, was_warm)
+    return learner._replace(replay=learner.replay.add(rows._replace(observation=frames)))
 
 
 def sample(settings: Settings, env: Simulator, learner: Learner, size: int, key: Array) -> Batch:
@@ -867,15 +874,24 @@ def update(
 def learn(
     settings: Settings, env: Simulator, learner: Learner, rollout: Rollout, progress: Array
 ) -> tuple[Learner, Metrics]:
-    """Make the burst of updates that the steps have earned. A burst is whole, or is left out."""
+    """Store a burst of steps, and make the updates that they have earned: all of them, or none."""
+    given = learner
+    was_warm = is_warm(settings, env, learner.replay)  # Steps of the warm-up earn no updates.
+    learner = store(settings, env, learner, rollout)
+    if settings.overlap:  # The key is then `collect`'s, and the updates have one of their own.
+        learner = learner._replace(key=jax.random.fold_in(given.key, 3))
+
     num_steps = rollout.steps.reward.size * env.devices
     rounds = math.ceil(settings.updates_per_step * num_steps / settings.policy_frequency)
-    update_credit = learner.updates_owed + rollout.was_warm * settings.updates_per_step * num_steps
+    update_credit = learner.updates_owed + was_warm * settings.updates_per_step * num_steps
     should_update = update_credit >= rounds * settings.policy_frequency
     one_round = partial(update, settings, env, progress=progress)
     learner, metrics = repeat_if(should_update, rounds, one_round, learner)
     update_credit -= should_update * rounds * settings.policy_frequency
     metrics["train/updates"] = optax.tree.get(learner.critic_optimiser, "count")
+    if settings.overlap:
+        of_collect = dict(key=given.key, noise=given.noise, has_policy=given.has_policy)
+        learner = learner._replace(earlier_agent=given.agent, **of_collect)
     return learner._replace(updates_owed=update_credit), metrics | {"updated": should_update}
 
 
@@ -1242,7 +1258,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     # After FlashSAC, and not yet measured: few large updates, which a GPU makes almost for free.
     "gpu no-images no-goals": dict(batch_size=1024, hidden_sizes=(256, 256), learning_rate=1e-3),
-    "envpool gpu no-images no-goals": dict(num_envs=64),
+    "envpool gpu no-images no-goals": dict(num_envs=64, overlap=True),
     "jax gpu no-images no-goals": dict(
         total_timesteps=20_000_000,
         num_envs=1024,
@@ -1333,13 +1349,34 @@ def summarise(env: Any, learner: Any, before: TimeStep, steps: TimeStep, metrics
     )
 
 
-def jit(function: Callable, **options: Any) -> Any:
+def jit(function: Callable, runs_once: bool = False, **options: Any) -> Any:
     """On a CPU, level 1 gives code as fast as the default's, and compiles a quarter faster."""
     option = "xla_backend_optimization_level"
     is_ours = jax.default_backend() == "cpu" and option not in os.environ.get("XLA_FLAGS", "")
     compiler_options = {option: 1} if is_ours else {}
+    if runs_once:
+        compiler_options[option] = 0
+        if jax.__version__.startswith("0.10."):  # Its older code generator takes half the time.
+            compiler_options["xla_cpu_use_fusion_emitters"] = False
     compiler_options |= options.pop("compiler_options", {})
     return jax.jit(function, compiler_options=compiler_options, **options)
+
+
+def use_compilation_cache(most_bytes: int = 2**30) -> None:
+    """Keep compiled programs on disk, unless JAX has a folder already. Drop the least used."""
+    warnings.filterwarnings(
+        "ignore", "Error .* persistent compilation cache"
+    )  # It costs only time.
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jitrl", "jax")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    with contextlib.suppress(OSError):  # JAX's own limit needs a lock, and fails after a kill.
+        for path in sorted(folder.iterdir(), key=os.path.getatime, reverse=True):
+            most_bytes -= path.stat().st_size
+            if most_bytes < 0:
+                path.unlink()
 
 
 def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> Callable:
@@ -1360,17 +1397,13 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
         lowered = jit(whole, donate_argnums=0).lower(learner, state, np.float32(0))
         return lowered.compile()
 
-    def second_half(learner: Any, before: TimeStep, rollout: Any, progress: Array) -> tuple:
-        learner, metrics = learn(flags, env, learner, rollout, progress)
-        return learner, summarise(env, learner, before, rollout.steps, metrics)
+    if getattr(learner, "earlier_agent", None) is not None:
+        return OverlappedIteration(flags, env, learner, state)
 
     with ThreadPoolExecutor(1) as helper:
-        first_half = partial(collect, flags, env)
-        lowered = jit(first_half, donate_argnums=0).lower(learner, state)
+        lowered = jit(partial(collect, flags, env), donate_argnums=0).lower(learner, state)
         first = helper.submit(lowered.compile)
-        rollout = lowered.out_info[-1]
-        inputs = (learner, state.last, rollout, np.float32(0))
-        second = jit(second_half, donate_argnums=0).lower(*inputs).compile()
+        second, _ = compile_learn(flags, env, learner, state.last, lowered.out_info[-1])
 
     def iteration(learner: Any, state: EnvState, progress: Array) -> tuple:
         learner, next_state, rollout = first.result()(learner, state)
@@ -1378,6 +1411,77 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
         return learner, next_state, summary
 
     return iteration
+
+
+def compile_learn(flags: Flags, env: Any, *inputs: Any) -> tuple[Callable, set[str]]:
+    """Compile `learn` with its summary. Also name the fields of the learner that it changes."""
+    names: set[str] = set()
+
+    def second_half(learner: Any, before: TimeStep, rollout: Any, progress: Array) -> tuple:
+        learned, metrics = learn(flags, env, learner, rollout, progress)
+        names.update(changed_fields(learner, learned))
+        return learned, summarise(env, learned, before, rollout.steps, metrics)
+
+    lowered = jit(second_half, donate_argnums=0).lower(*inputs, np.float32(0))
+    return lowered.compile(), names
+
+
+def changed_fields(before: Any, after: Any) -> dict[str, Any]:
+    """Pick the fields of a learner that traced code has replaced."""
+    changed = {}
+    for name, old, new in zip(before._fields, before, after, strict=True):
+        if list(map(id, jax.tree.leaves(old))) != list(map(id, jax.tree.leaves(new))):
+            changed[name] = new
+    return changed
+
+
+class OverlappedIteration:
+    """Collects the next rollout on the CPU while `learn` runs (Huang et al., arXiv 2310.00036).
+
+    `collect` acts with the learner's `earlier_agent`, which `learn` sets to the agent that it was
+    given. So the next rollout is known to need no result of this update, and a run has the same
+    numbers as if the two took turns. They do, if both change one field of the learner.
+    """
+
+    def __init__(self, flags: Flags, env: Any, learner: Any, state: EnvState) -> None:
+        def first_half(learner: Any, state: EnvState) -> tuple:
+            acted, state, rollout = collect(flags, env, learner, state)
+            return changed_fields(learner, acted), state, rollout
+
+        self.cpu = jax.devices("cpu")[0]
+        self.helper = ThreadPoolExecutor(1)
+        self.ahead: tuple | None = None  # what `collect` has returned for the next iteration
+        with jax.default_device(self.cpu):
+            lowered = jit(first_half).lower(self.snapshot(learner), jax.device_get(state))
+        compiling = self.helper.submit(lowered.compile)
+        changes, _, rollout = jax.eval_shape(lambda *same: same, *lowered.out_info)
+        self.learn, learned_fields = compile_learn(flags, env, learner, state.last, rollout)
+        self.compiled_collect = compiling.result()
+        self.takes_turns = bool(learned_fields & changes.keys())
+        self.progress_of_one = rollout.steps.valid.size / (flags.total_timesteps or math.inf)
+
+    def snapshot(self, learner: Any) -> Any:
+        """Copy a learner to the host, without the rows of a replay buffer."""
+        if "replay" in learner._fields:
+            counts = jax.tree.map(lambda array: None if array.ndim else array, learner.replay)
+            learner = learner._replace(replay=counts)
+        return jax.tree.map(np.array, learner)
+
+    def collect(self, snapshot: Any, state: EnvState) -> tuple:
+        return jax.device_get(self.compiled_collect(snapshot, jax.device_get(state)))
+
+    def __call__(self, learner: Any, state: EnvState, progress: Array) -> tuple:
+        changes, next_state, rollout = self.ahead or self.collect(self.snapshot(learner), state)
+        learner = learner._replace(**changes)
+        collecting = None
+        is_last = progress + self.progress_of_one > 1 - 1e-7
+        if not (is_last or self.takes_turns):
+            snapshot = self.snapshot(learner._replace(earlier_agent=None))
+            snapshot = snapshot._replace(earlier_agent=snapshot.agent)
+            collecting = self.helper.submit(self.collect, snapshot, next_state)
+        learner, summary = self.learn(learner, state.last, rollout, progress)
+        self.ahead = collecting.result() if collecting else None
+        return learner, next_state, summary
 
 
 # ---- Errors, messages and signals ----------------------------------------------------------------
@@ -1722,11 +1826,27 @@ UNFAITHFUL_TASKS = (
 )
 
 
-def import_envpool() -> Any:
+@contextlib.contextmanager
+def without_module(name: str, stand_in: Any) -> Iterator[None]:
+    """Keep an import from loading a slow module that it does not need, if the process is ours."""
+    is_hidden = __name__ == "__main__" and sys.modules.setdefault(name, stand_in) is stand_in
     try:
-        return importlib.import_module("envpool")
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules[name]
+
+
+def import_envpool(env_id: str) -> Any:
+    jumanji = "envpool.jumanji.registration"  # It imports all of Matplotlib.
+    try:
+        with without_module(jumanji, ModuleType(jumanji)):
+            envpool = importlib.import_module("envpool")
     except ImportError as error:
         raise UsageError(f"{error}. Install envpool, libegl1 and libopengl0.") from error
+    if env_id not in envpool.registration.registry.specs:
+        importlib.import_module(jumanji)
+    return envpool
 
 
 def require_faithful_task(flags: Flags) -> None:
@@ -1753,7 +1873,7 @@ class EnvPool:
 
     def __init__(self, flags: Flags, seed: int) -> None:
         self.flags = flags
-        envpool = import_envpool()
+        envpool = import_envpool(flags.env_id)
         specs = envpool.registration.registry.specs
         if flags.env_id not in specs:
             nearest = ", ".join(difflib.get_close_matches(flags.env_id, specs, cutoff=0))
@@ -1952,7 +2072,7 @@ class EnvPool:
     def inspect(self, steps: TimeStep, before: TimeStep | None = None) -> dict[str, Array]:
         """Reduce a rollout, on the device, to the few numbers that `check` needs."""
         return {
-            "observation": abs(steps.observation).sum(),
+            "observation": abs(self.split(steps.observation).vector).sum(),
             "reward": abs(steps.reward).sum(),
         }
 
@@ -2250,7 +2370,7 @@ def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional:
     expected = arrays.get("probe/actions")
     if expected is not None:
         (observations,) = fill({"probe/observations": env.zeros(())}).values()
-        probe = jax.jit(partial(probe_actions, read_flags(folder), env))
+        probe = jit(partial(probe_actions, read_flags(folder), env), runs_once=True)
         actions = np.asarray(probe(restored["agent"], observations))
         errors = abs(actions - expected)
         # Rounding moves a number a little, and can tip a rare choice between near equals.
@@ -2336,8 +2456,7 @@ def init_training(flags: Flags, env: Any, seed: Array, agent: Any = None) -> Any
 
 
 def compile_init(flags: Flags, env: Any, **options: Any) -> Callable:
-    effort = {"xla_backend_optimization_level": 0}  # It runs only once.
-    return jit(partial(init_training, flags, env), compiler_options=effort, **options)
+    return jit(partial(init_training, flags, env), runs_once=True, **options)
 
 
 # ---- A run: its logs, its budget and its folder --------------------------------------------------
@@ -2361,6 +2480,10 @@ class Logger:
                 except (ValueError, LookupError, TypeError, RecursionError):
                     log(f"warning: line {number} of metrics.jsonl is damaged.", sys.stderr)
         self.wandb: Any = None
+        with without_module("torch", None):
+            from tensorboardX.proto.event_pb2 import Event
+            from tensorboardX.record_writer import RecordWriter
+        self.make_event = Event
         self.events = RecordWriter(str(folder / f"events.out.tfevents.{time.time_ns()}"))
         self.write_event(file_version="brain.Event:2")
         self.write_event(step=step + 1, session_log={"status": "START"})  # hides any later steps
@@ -2400,7 +2523,7 @@ class Logger:
                 return
 
     def write_event(self, **fields: Any) -> None:
-        event = Event(wall_time=time.time(), **fields)
+        event = self.make_event(wall_time=time.time(), **fields)
         self.events.write(event.SerializeToString())
         self.events._writer.flush()  # The public `flush` would sync the disk at every row.
 
@@ -2520,7 +2643,7 @@ class Run(contextlib.ExitStack):
         folder = self.folder
         self.env = env
         self.episodes = dict.fromkeys(env.episode_keys, np.zeros(0))  # the last 100
-        self.probe = jax.jit(partial(probe_actions, flags, env))
+        self.probe = jit(partial(probe_actions, flags, env), runs_once=True)
         agent = None
         if flags.init_from and not list_checkpoints(folder):
             agent, _ = load_agent(Path(flags.init_from), flags, env)
@@ -2618,6 +2741,9 @@ class Run(contextlib.ExitStack):
         self.push(self.write_result)
         if flags.track:
             self.logger.start_wandb(flags, self.config["run_id"])
+        if __name__ == "__main__":
+            gc.freeze()
+            gc.set_threshold(700)  # Python's own, so that an environment's garbage is collected
         self.bar = tqdm(total=1, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None)
         self.last_tick = time.monotonic()
         self.last_row_time = self.last_tick
@@ -2850,6 +2976,7 @@ def run_command(arguments: Sequence[str], launch_time: float) -> int:
     """Do what the flags ask, and return the exit status."""
     warnings.filterwarnings("ignore", ".*precision lowered by casting")  # envpool's float64 bounds
     with STOP.listening(), seams().running():
+        use_compilation_cache()
         flags = seams().resolve_flags(arguments)
         if flags.print_config:
             log(json.dumps(vars(flags) | {"print_config": False}, indent=2))

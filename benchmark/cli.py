@@ -13,7 +13,14 @@ from .errors import exit_status_of
 from .policy.command import CONDITIONS, add_evaluate_flags, add_export_flags, evaluate, export
 from .report.command import add_report_flags, report
 from .script.bundle import add_bundle_flags, bundle
-from .throughput.command import add_gpu_flags, add_throughput_flags, gpu, throughput
+from .throughput.command import (
+    add_gpu_flags,
+    add_speed_flags,
+    add_throughput_flags,
+    gpu,
+    speed,
+    throughput,
+)
 from .tuning.command import add_tune_flags, tune
 
 PASSED_ON = "Any other flag, such as --learning-rate 3e-4, is passed on to every run."
@@ -35,6 +42,7 @@ COMMANDS = [
     Command(bundle, add_bundle_flags, "give a copy of an algorithm file today's core"),
     Command(gpu, add_gpu_flags, "measure a GPU from end to end, into a table", PASSED_ON),
     Command(throughput, add_throughput_flags, "time the simulator and the learners", PASSED_ON),
+    Command(speed, add_speed_flags, "time all that users call, beside the peers"),
     Command(scenarios, add_scenarios_flags, "generate procedural driving scenarios"),
 ]
 

@@ -12,7 +12,6 @@ from typing import Any, BinaryIO
 
 Record = dict[str, Any]  # values by name
 FORMAT = 1  # of the run folder and its checkpoints
-COMPILATION_CACHE_BYTES = 2**30
 
 
 @contextlib.contextmanager
@@ -66,16 +65,3 @@ def default_run_dir(env_id: str, name: str, seed: int) -> str:
 def cache_folder(purpose: str) -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(root, "jitrl", purpose)
-
-
-def trim_cache(folder: Path, most_bytes: int) -> None:
-    """Remove the files that were used longest ago. JAX's own limit would need a lock, and stops
-    the cache for good once a process has been killed between two of its writes."""
-    with contextlib.suppress(OSError):  # Another run may be trimming it too.
-        entries = [(path.stat(), path) for path in folder.iterdir()]
-        entries.sort(key=lambda entry: entry[0].st_atime, reverse=True)
-        total = 0
-        for status, path in entries:
-            total += status.st_size
-            if total > most_bytes:
-                path.unlink()

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ..literals import from_stored
@@ -40,9 +41,10 @@ def make_normaliser(flags: BaselinesFlags, env: Any) -> VecNormalize | None:
     keys = None
     if isinstance(space, spaces.Dict):
         keys = [key for key, part in space.items() if np.dtype(part.dtype).kind == "f"]
+    has_vectors = isinstance(space, spaces.Box | spaces.Dict) and not is_image_space(space)
     return VecNormalize(
         env,
-        norm_obs=flags.normalise_observations and isinstance(space, spaces.Box | spaces.Dict),
+        norm_obs=flags.normalise_observations and has_vectors,
         norm_obs_keys=keys,
         norm_reward=flags.normalise_returns,
         gamma=flags.gamma,
@@ -62,9 +64,12 @@ class Training(BaseCallback):
         self.normaliser = make_normaliser(flags, self.env)
         self.takes_masks = "Maskable" in model
         policy = "MultiInput" if isinstance(self.env.observation_space, spaces.Dict) else "Mlp"
+        policy = "Cnn" if is_image_space(self.env.observation_space) else policy
         policy += "LstmPolicy" if "Recurrent" in model else "Policy"
         rate = self.annealed_rate if flags.anneal_lr else flags.learning_rate
         arguments = flags.model_arguments()
+        if policy == "CnnPolicy":  # As in the paper and in ours, the encoder feeds the outputs.
+            arguments["policy_kwargs"]["net_arch"] = []
         if isinstance(flags, PPOFlags):
             name = f"torch.nn:{TORCH_ACTIVATIONS[flags.activation]}"
             name = f"flax.linen:{flags.activation}" if model.startswith("sbx") else name

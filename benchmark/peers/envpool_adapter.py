@@ -5,6 +5,7 @@ from typing import Any
 import envpool
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from ..driver.hardware import usable_cores
@@ -55,8 +56,10 @@ class EnvpoolVecEnv(VecEnv):
             mask_space: Any = space["action_mask"]
             self.masks = np.ones((num_envs, *mask_space.shape), bool)
         self.seen_space = space_as_seen(env_id, space)
-        vectors = spaces.Box(-np.inf, np.inf, (spaces.flatdim(self.seen_space),))
-        super().__init__(num_envs, vectors, self.pool.action_space)
+        self.has_images = is_image_space(space)
+        if not self.has_images:
+            space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(self.seen_space),))
+        super().__init__(num_envs, space, self.pool.action_space)
 
     def reset(self) -> np.ndarray:
         self.totals[:] = 0
@@ -67,7 +70,7 @@ class EnvpoolVecEnv(VecEnv):
         """The vectors of these environments. Their masks are kept until the peer asks."""
         if self.masks is not None:
             self.masks[which] = observations["action_mask"]
-        return as_vectors(self.seen_space, observations)
+        return observations if self.has_images else as_vectors(self.seen_space, observations)
 
     def step_async(self, actions: np.ndarray) -> None:
         self.actions = actions

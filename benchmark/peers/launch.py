@@ -1,6 +1,7 @@
 """What the peer scripts share: read the flags, make the run's folder, and train."""
 
 import dataclasses
+import gc
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -98,7 +99,7 @@ def make_folder(flags: Any, name: str, library: Library) -> Path:
 def set_up_jax(flags: Shared) -> None:
     """With the cache, the compiler's effort and the use of memory that our own files have."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("jax")))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(flags.cpu_devices(len(usable_cores()))))
     if flags.device == "cpu":
@@ -109,6 +110,7 @@ def set_up_jax(flags: Shared) -> None:
 
 def launch(name: str, model: str, kind: type[Shared]) -> int:
     launch_time = time.monotonic() - (time.time() - psutil.Process().create_time())
+    gc.set_threshold(200_000)  # while it starts, as ours has
     flags = read_flags(name, kind)
     module = model.partition(":")[0]
     library = LIBRARIES[module]

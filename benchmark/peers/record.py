@@ -1,5 +1,6 @@
 """A peer's budget, metrics and result."""
 
+import gc
 import json
 import math
 import resource
@@ -37,6 +38,8 @@ class PeerRecord:
         return time.monotonic() - self.launch_time
 
     def begin(self) -> None:
+        gc.freeze()
+        gc.set_threshold(700)
         self.start_up = self.seconds()
 
     def spent(self) -> float:

@@ -166,7 +166,9 @@ def train(flags: RejaxFlags, _: str, record: PeerRecord) -> int:
     is_alone = flags.copies == 1
     start = peer.start if is_alone else for_each_copy(peer.start)
     advance = peer.advance if is_alone else for_each_copy(peer.advance, shared_arguments=3)
-    unoptimised = {"xla_backend_optimization_level": 0}  # as our own start is compiled
+    unoptimised: dict[str, Any] = {"xla_backend_optimization_level": 0}  # as our start is compiled
+    if jax.__version__.startswith("0.10."):
+        unoptimised["xla_cpu_use_fusion_emitters"] = False
     state = jax.jit(start, compiler_options=unoptimised)(keys[0] if is_alone else keys)
     compiled = jax.jit(advance).lower(state, 1, *peer.schedules(0)).compile()
     evaluate = jax.jit(peer.evaluate)

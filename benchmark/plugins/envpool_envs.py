@@ -138,7 +138,10 @@ class EnvpoolSource(Source):
 
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:
-        return import_envpool().list_all_envs()
+        envpool = import_envpool()
+        if env_id not in envpool.list_all_envs():
+            import_name("envpool.jumanji.registration")  # which a file leaves until it is needed
+        return envpool.list_all_envs()
 
     @staticmethod
     def family_of(env_id: str) -> list[str]:

@@ -33,7 +33,6 @@ from .spaces import SpaceMap
 from .steps import RawStep, Step, first_raw_step, info_keys, make_step
 
 TRIAL_STEPS = 2100  # for which a user's class is played at random: two episodes of most tasks
-RUN_ONCE = {"xla_backend_optimization_level": 0}  # To optimise such a program would not pay.
 JAX_PROTOCOL = (
     "step must return observation, state, reward, terminated, truncated, info, reset at an "
     "episode's end, and keep info['final_observation']. jitrl.envs.episodes does all that"
@@ -150,7 +149,7 @@ class JaxSource(Source):
         gymnax_limit = getattr(self.params, "max_steps_in_episode", None)
         self.episode_limit = getattr(self.params, "max_episode_steps", gymnax_limit)
         self.frame_rate = getattr(self.env, "frame_rate", 30)
-        self.start_all = jax.jit(self.start, static_argnames="size", compiler_options=RUN_ONCE)
+        self.start_all = algorithm.jit(self.start, runs_once=True, static_argnames="size")
 
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:

@@ -18,9 +18,10 @@ from ..files import Record, read_json
 from ..flag_types import raising_tyro_errors
 from ..literals import parse_arguments
 from ..spelling import DEEPEST_NESTING, nesting_of
-from .backends import SOURCES, find_source, open_source
+from .backends import SOURCES, candidate_sources, find_source, open_source
 from .devices import check_devices, offer_cores
 from .environment import Environment
+from .envpool_envs import EnvpoolSource, share_egl
 from .flags import (
     HIDES_A_METRIC,
     VIEWING_SETTINGS,
@@ -178,7 +179,7 @@ def traits_of(algorithm: ModuleType, flags: Flags, known_words: set[str]) -> set
 
 def hash_sources(algorithm: ModuleType, flags: Flags) -> dict[str, str]:
     """Hash the user's code behind the task, and the modules that the algorithm file imports."""
-    helpers = imports_in(algorithm.SCRIPT, package="")
+    helpers = imports_in(algorithm.SCRIPT.partition(b"\n# ==== Core")[0], package="")
     hashes = hash_own_modules([*task_modules(flags), *helpers])
     for _, name in classes_named(dict(vars(flags))):
         if is_from_python(name):
@@ -221,6 +222,10 @@ def resolve_flags(algorithm: ModuleType, arguments: Sequence[str]) -> Flags:
     offer_cores(algorithm, task.devices)
     algorithm.select_device(task)
 
+    if EnvpoolSource in candidate_sources(task.env_id, task.env_backend, bool(task.env_wrappers)):
+        share_egl()
+        with contextlib.suppress(algorithm.UsageError):  # The backend will say that it is missing.
+            algorithm.import_envpool(task.env_id)  # in less time than the backend would take
     backends = backends_for(task, given)
     task = dataclasses.replace(task, **backends)
     training = SOURCES[task.env_backend]

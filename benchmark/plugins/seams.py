@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +18,8 @@ import numpy as np
 
 from ..errors import RunError, UsageError, require, warn_on_error
 from ..files import (
-    COMPILATION_CACHE_BYTES,
     Record,
-    cache_folder,
     read_json,
-    trim_cache,
     unique_stamp,
 )
 from ..literals import from_stored, tag_array
@@ -59,14 +55,6 @@ REPLACED_METHODS = {
     f"EnvPool.{name}" for name in ("encode", "decode", "reset", "step_once", "step")
 }
 LOCAL_SETTINGS = ("run_dir", "resume", "watch", "init_from")  # paths on this machine
-
-
-def use_compilation_cache() -> None:
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = cache_folder("jax")
-        trim_cache(folder, COMPILATION_CACHE_BYTES)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def info_keys_of(algorithm: ModuleType) -> tuple[str, ...]:
@@ -130,11 +118,7 @@ class Plugins:
     # ---- Settings and stored runs ----
 
     def resolve_flags(self, arguments: Sequence[str]) -> Flags:
-        flags = resolve_flags(self.algorithm, arguments)
-        # A program that calls a simulator holds a pointer to it, and would never be found again.
-        if SOURCES[flags.env_backend].is_pure and not flags.print_config:
-            use_compilation_cache()
-        return flags
+        return resolve_flags(self.algorithm, arguments)
 
     def read_settings(self, folder: Path, config: Record) -> Record:
         settings = upgrade_settings(config)
@@ -236,28 +220,38 @@ class Plugins:
         return self.algorithm.compile_init(flags, env)
 
     def compile_iteration(self, flags: Flags, env: Any, learner: Any, state: Any) -> Callable:
-        if SOURCES[flags.env_backend].is_pure:
+        source = SOURCES[flags.env_backend]
+        if source.is_pure and (self.layout or jax.default_backend() != "cpu"):
             return self.compile_on_device(flags, env, learner, state)
         iteration = self.algorithm.compile_iteration(flags, env, learner, state)
-        is_in_python = SOURCES[flags.env_backend].steps_in_python
-        if is_in_python:
+        self.evaluation_envs.prepare(flags, learner.agent)
+        if source.steps_in_python:
             iteration = partial(env.source.call, iteration)
 
         def supervised(learner: Any, state: Any, progress: Any) -> tuple:
+            """On a JAX task, queue several iterations before waiting for the first."""
             supervisor = self.supervisors[flags.seed]
             before = jax.tree.map(np.array, split_replay(learner)[0])  # The call overwrites it.
             supervisor.before_call(before)
-            learner, state, summary = iteration(learner, state, progress)
-            summary = jax.device_get(summary)
-            if is_in_python and self.algorithm.STOP.requested:  # Steps may have been skipped.
+            summaries = []
+            for each in self.plan(supervisor.run, progress) if source.is_pure else [progress]:
+                learner, state, summary = iteration(learner, state, np.float32(each))
+                summaries.append(summary)
+            summaries = jax.device_get(summaries)
+            if source.steps_in_python and self.algorithm.STOP.requested:  # Steps were skipped.
                 no_episode = np.zeros_like(summary.game_over)
-                nothing = summary._replace(
+                nothing = summaries[-1]._replace(
                     steps=0, game_over=no_episode, metrics={"updated": False}
                 )
                 return join_replay(before, split_replay(learner)[1]), state, nothing
-            return learner, state, supervisor.after_call(learner, [summary])
+            return learner, state, supervisor.after_call(learner, summaries)
 
         return supervised
+
+    def plan(self, run: Any, progress: Any) -> list[float]:
+        """List the progress of the next iterations. An edited loop has a schedule of its own."""
+        plan = plan_call(run, one_at_a_time=self.callback is not None)
+        return plan if np.float32(plan[0]) == progress else [progress]
 
     def compile_on_device(self, flags: Flags, env: Any, learner: Any, state: Any) -> Callable:
         """Compile several iterations as one call, which spares a GPU from waiting for the host."""
@@ -271,9 +265,7 @@ class Plugins:
 
         def iterations(learner: Any, state: Any, progress: Any) -> tuple:
             supervisor = self.supervisors[flags.seed]
-            plan = plan_call(supervisor.run, one_at_a_time=self.callback is not None)
-            if np.float32(plan[0]) != progress:  # An edited loop has a schedule of its own.
-                plan = [progress]
+            plan = self.plan(supervisor.run, progress)
             inputs = program.place(*split_replay(learner), state)
             supervisor.before_call(inputs[0])
             learner, replay, state, *outputs = advance(*inputs, padded_plan(plan), len(plan))

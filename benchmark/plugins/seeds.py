@@ -251,6 +251,7 @@ class SeedGroup:
 
 def main(script: str, seeds_in_process: str, *commands: str) -> int:
     algorithm = import_script(Path(script))
+    algorithm.use_compilation_cache()
     plugins = algorithm.seams()
     plugins.seeds_in_process = int(seeds_in_process)
     jax.config.update("jax_num_cpu_devices", min(algorithm.count_cores(), len(commands)))

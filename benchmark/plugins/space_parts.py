@@ -25,7 +25,7 @@ class SpacePart(NamedTuple):
 
 def parts(space: Any, value: Any, name: str = "observation") -> list[SpacePart]:
     """Pair the leaves of a space with those of a value. A Dict's come in the order of its keys."""
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
+    if space.shape is not None or not isinstance(space, spaces.Dict | spaces.Tuple):
         return [SpacePart(name, space, value)]
     keys: Any = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
     found = []
@@ -47,7 +47,7 @@ def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_image(space: Any, most_axes: int) -> bool:
-    if space.dtype != np.uint8 or not 2 <= len(space.shape) <= most_axes:
+    if not 2 <= len(space.shape or ()) <= most_axes or space.dtype != np.uint8:
         return False
     return sorted(space.shape)[-2] >= SMALLEST_IMAGE_SIDE
 
@@ -92,7 +92,7 @@ def as_one_hots(space: Any, indices: Any) -> Any:
 
 def numpy_of(array: Any) -> Any:
     """Choose between NumPy and jax.numpy for an array."""
-    return jnp if isinstance(array, Array) else np
+    return jnp if type(array) is not np.ndarray and isinstance(array, Array) else np
 
 
 def narrow_type(dtype: np.dtype) -> str:

@@ -154,9 +154,9 @@ def first_raw_step(observation: Any, size: int, info: dict[str, Any]) -> RawStep
 
 def inspect_steps(steps: Any) -> dict[str, Any]:
     """Reduce some steps to the few numbers that show whether they were sound."""
-    seen = steps.observation
+    seen = steps.observation[0] if isinstance(steps.observation, tuple) else steps.observation
     findings = {
-        "observation": abs(seen[0] if isinstance(seen, tuple) else seen).sum(),
+        "observation": np.float32(0) if seen.dtype == np.uint8 else abs(seen).sum(),
         "reward": abs(steps.reward).sum(),
     }
     for note in steps.report.keys() & {STRAY_NOTE, MASK_NOTE}:

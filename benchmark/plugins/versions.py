@@ -10,7 +10,6 @@ from typing import Any
 
 import gymnasium
 
-from .. import __version__
 from .backends import find_source
 from .flags import Flags, evaluation_flags
 from .identity import imported_by, own_modules
@@ -65,15 +64,15 @@ def task_libraries(flags: Flags, env: Any) -> dict[str, str]:
     modules = {*task_modules(flags), *class_modules(env)}
     modules |= own_modules(modules).keys()
     packages = {module.partition(".")[0] for module in modules}
-    is_ours = "jitrl" in packages
+    names = {flags.env_backend, evaluation_flags(flags).env_backend, *packages & {"jitrl"}} - {
+        "jax"
+    }
     for module in modules:
         file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
         if file.suffix == ".py" and file.is_file():
             packages |= {name.partition(".")[0] for name in imported_by(module, file)}
     packages -= {*GENERAL_LIBRARIES, *sys.stdlib_module_names, *own_modules(packages), "jitrl"}
 
-    names = {flags.env_backend, evaluation_flags(flags).env_backend} - {"jax"}
     for package in packages & sys.modules.keys():
         names.update(distributions_by_package().get(package, []))
-    versions = {name.lower(): importlib.metadata.version(name) for name in names}
-    return versions | ({"jitrl": __version__} if is_ours else {})
+    return {name.lower(): importlib.metadata.version(name) for name in names}

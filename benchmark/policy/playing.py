@@ -13,7 +13,7 @@ from gymnasium import spaces
 from ..errors import UsageError, require
 from ..plugins.actions import is_sound_mask
 from ..plugins.resolving import can_sample
-from ..plugins.space_parts import bounds, parts
+from ..plugins.space_parts import CATEGORY_SPACES, bounds, parts
 from ..plugins.spaces import SpaceMap
 from ..run_folder import Record
 from ..script.module import PathLike, as_our_errors, identify, load_file
@@ -65,7 +65,8 @@ class Policy:
         self.frame_stack: int = mapping.frames
         self.stepper = Stepper(module, mapping)
         self.memory_size = self.stepper.size
-        self.compiled_step = jax.default_matmul_precision("highest")(jax.jit(self.stepper.step))
+        self.compiled_step = jax.jit(self.step_in_full_precision)
+        self.can_sample = can_sample(module)
         self.random = np.random.default_rng()
         self.seen_space = self.observation_space  # the part that the actor sees
         if self.flags.actor_keys:
@@ -73,6 +74,19 @@ class Policy:
             needed = (*self.flags.actor_keys, mapping.mask_key)
             seen = [(key, space) for key, space in members if str(key) in needed]
             self.seen_space = spaces.Dict(seen)
+
+    @property
+    def agent(self) -> Any:
+        return jax.tree.unflatten(self.agent_structure, self.weights)
+
+    @agent.setter
+    def agent(self, agent: Any) -> None:
+        """Keep it flat, which spares each call from taking it apart."""
+        self.weights, self.agent_structure = jax.tree.flatten(jax.device_put(agent))
+
+    def step_in_full_precision(self, weights: list, *inputs: Any) -> tuple:
+        with jax.default_matmul_precision("highest"):
+            return self.stepper.step(jax.tree.unflatten(self.agent_structure, weights), *inputs)
 
     def __repr__(self) -> str:
         name = self.module.ALGORITHM
@@ -111,28 +125,33 @@ class Policy:
         """It takes its weights along, and needs its run's folder no more."""
         script = identify(Path(str(self.module.__file__)))
         task = (self.observation_space, self.action_space, self.mapping.mask_source)
-        weights = jax.device_get(jax.tree.leaves(self.agent))
+        weights = jax.device_get(self.weights)
         return rebuild_policy, (script, vars(self.flags), task, weights, self.trained_steps)
 
     def check_part(self, name: str, space: Any, value: np.ndarray) -> tuple[int, ...]:
         """Returns the shape of its batch."""
         batch = value.shape[: max(value.ndim - len(space.shape), 0)]
         fits = value.shape == batch + space.shape or (not value.ndim and space.shape == (1,))
-        require(
-            fits and value.dtype.kind in "biuf",
-            f"The {name} needs numbers of shape {space.shape}, or a batch of them, not "
-            f"{value.dtype} {value.shape}.",
-        )
-        require(np.isfinite(value).all(), f"The {name} is not finite.")
-        is_category = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-        if is_category or self.mapping.is_image(space):
+        if not (fits and value.dtype.kind in "biuf"):
+            raise UsageError(
+                f"The {name} needs numbers of shape {space.shape}, or a batch of them, not "
+                f"{value.dtype} {value.shape}."
+            )
+        is_float = value.dtype.kind == "f"
+        if is_float and not np.isfinite(value).all():
+            raise UsageError(f"The {name} is not finite.")
+        if isinstance(space, CATEGORY_SPACES) or self.mapping.is_image(space):
             low, high = (np.reshape(bound, space.shape) for bound in bounds(space))
-            is_inside = (value >= low) & (value <= high) & (value % 1 == 0)
-            require(is_inside.all(), f"The {name} is outside {space}.")
+            if (value < low).any() or (value > high).any() or (is_float and (value % 1).any()):
+                raise UsageError(f"The {name} is outside {space}.")
         return batch
 
     def gather(self, observation: Any) -> tuple[Any, tuple[int, ...]]:
         """What the actor sees of it, as one flat batch, and the shape that the batch had."""
+        space = self.seen_space
+        if type(observation) is np.ndarray and space.shape is not None:
+            batch = self.check_part("observation", space, observation)
+            return observation.reshape(math.prod(batch), *space.shape), batch
         try:
             seen = as_arrays(self.seen_space, observation)
         except (LookupError, TypeError, ValueError) as error:
@@ -184,13 +203,16 @@ class Policy:
         """As the networks take it, for one flat batch."""
         mapping = self.mapping
         if given is None and not mapping.mask_key:
-            source = mapping.mask_source
-            require(not source, f"This policy needs the mask from {source}. Call {self.call}.")
+            if source := mapping.mask_source:
+                raise UsageError(f"This policy needs the mask from {source}. Call {self.call}.")
             return None
         can_mask = mapping.action_choices is not None and "masks" in getattr(
             self.module, "SUPPORTS", ()
         )
-        require(can_mask, f"{self.module.ALGORITHM} takes no action_mask in {self.action_space}.")
+        if not can_mask:
+            raise UsageError(
+                f"{self.module.ALGORITHM} takes no action_mask in {self.action_space}."
+            )
         try:
             if given is None:
                 mask = mapping.mask_in(seen, (math.prod(batch),))
@@ -205,7 +227,9 @@ class Policy:
         )
         return mask.reshape(-1, *mask.shape[-2:]) != 0
 
-    def read_memory(self, memory: Any, batch: tuple[int, ...]) -> np.ndarray:
+    def read_memory(self, memory: Any, batch: tuple[int, ...]) -> np.ndarray | None:
+        if memory is None and not self.memory_size:
+            return None
         shape = (*batch, self.memory_size)
         memory = np.zeros(shape) if memory is None else np.asarray(memory)
         require(
@@ -221,16 +245,16 @@ class Policy:
 
         `memory` is None at an episode's start. In a batch, zeros start a single row afresh.
         """
-        require(can_sample(self.module) or not sample, "This file's act takes no key to sample.")
+        require(self.can_sample or not sample, "This file's act takes no key to sample.")
         if action_mask is not None and self.mapping.mask_key and isinstance(observation, Mapping):
             observation = {self.mapping.mask_key: action_mask} | dict(observation)
         seen, batch = self.gather(observation)
         size = math.prod(batch)
         frame = self.mapping.encode(self.whole_observation(seen, size), (size,))
         mask = self.read_mask(action_mask, seen, batch)
-        key = jax.random.PRNGKey(self.random.integers(2**31)) if sample else None
+        key = np.array([0, self.random.integers(2**31)], "uint32") if sample else None  # a PRNGKey
         chosen, memory = self.compiled_step(
-            self.agent, frame, mask, self.read_memory(memory, batch), key
+            self.weights, frame, mask, self.read_memory(memory, batch), key
         )
         actions = self.mapping.decode(np.asarray(chosen))
         if memory is not None:
@@ -239,16 +263,13 @@ class Policy:
 
     def __call__(self, observation: Any, action_mask: Any = None, *, sample: bool = False) -> Any:
         """The most likely action, or with `sample` a drawn one."""
-        need = (
-            "has a memory"
-            if hasattr(self.module, "act_with_memory")
-            else f"sees {self.frame_stack} frames"
-        )
-        require(
-            not self.memory_size,
-            f"This policy {need}. Call {self.call} with each single observation, and None as "
-            "the memory at an episode's start.",
-        )
+        if self.memory_size:
+            has_memory = hasattr(self.module, "act_with_memory")
+            need = "has a memory" if has_memory else f"sees {self.frame_stack} frames"
+            raise UsageError(
+                f"This policy {need}. Call {self.call} with each single observation, and None as "
+                "the memory at an episode's start."
+            )
         return self.step(observation, None, action_mask, sample=sample)[0]
 
 
@@ -262,4 +283,4 @@ def rebuild_policy(
     key = jax.random.PRNGKey(0)
     template = jax.eval_shape(lambda: module.init_agent(mapping.flags, mapping, key))
     agent = jax.tree.unflatten(jax.tree.structure(template), weights)
-    return Policy(module, mapping, jax.device_put(agent), trained_steps)
+    return Policy(module, mapping, agent, trained_steps)

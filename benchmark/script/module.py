@@ -104,6 +104,7 @@ def load_version(script: Path, content: bytes) -> ModuleType:
         module = import_script(script)
     require_todays_core(script, getattr(module, "CORE_VERSION", None))
     assert module is not None
+    module.use_compilation_cache()
     return module
 
 

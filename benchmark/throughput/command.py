@@ -1,4 +1,4 @@
-"""`jitrl throughput` and `jitrl gpu`."""
+"""`jitrl throughput`, `jitrl gpu` and `jitrl speed`."""
 
 import argparse
 import math
@@ -14,6 +14,7 @@ from ..errors import require
 from .timing import Timing
 
 QUICK_SECONDS = 450  # which leaves time to stop the last measurement within eight minutes
+SPEED_PARTS = ["training", "policy", "commands"]
 
 
 def add_timing_flags(parser: argparse.ArgumentParser, seconds: int) -> None:
@@ -78,3 +79,17 @@ def gpu(options: argparse.Namespace, other_flags: list[str]) -> int:
     )
     out = options.out or Path("runs", options.device + ending)
     return measure_card(plan, timing_of(options), scope, out)
+
+
+def add_speed_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=SPEED_PARTS, default=SPEED_PARTS, help="by default all")
+    add("--only", nargs="+", default=[], metavar="WORD", help="of training, such as: sac jax")
+    add("--duration", type=duration, default=2, metavar="TIME", help="of a window of training (2s)")
+    add("--out", type=Path, default=Path("runs/speed.md"), metavar="FILE", help="(runs/speed.md)")
+
+
+def speed(options: argparse.Namespace, _: list[str]) -> int:
+    from .overview import measure_speed
+
+    return measure_speed(options.parts, options.only, options.duration, options.out)

@@ -19,8 +19,10 @@ def collected(**settings):
     env = sac.make_env(flags, 0)
     learner = jax.jit(lambda: sac.init_learner(flags, env, sac.init_agent(flags, env, KEY), KEY))()
     state, collect = env.reset(), jax.jit(partial(sac.collect, flags, env))
+    store = jax.jit(partial(sac.store, flags, env))
     for _ in range(3):
-        learner, state, _ = env.source.call(collect, learner, state)
+        learner, state, rollout = env.source.call(collect, learner, state)
+        learner = store(learner, rollout)
     return flags, env, learner
 
 

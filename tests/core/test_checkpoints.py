@@ -1,6 +1,5 @@
 """The writer and the reader of checkpoints, on their own."""
 
-import os
 from pathlib import Path
 
 import jax
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 from helpers import checkpoints, metrics, train
 from jitrl.algos import ppo
-from jitrl.files import trim_cache
 
 
 def test_checkpoints_are_listed_by_their_step():
@@ -54,11 +52,3 @@ def test_a_buffer_comes_back_whole_from_its_filled_rows(filled):
     assert len(np.load(path)["replay/rows"]) == filled
     restored = ppo.load_replay(Path(), jax.tree.map(jnp.zeros_like, replay), step=0)
     np.testing.assert_equal(jax.device_get(restored), replay)
-
-
-def test_a_cache_loses_what_was_used_longest_ago(tmp_path):
-    for age, name in enumerate("abcd"):
-        (tmp_path / name).write_bytes(bytes(100))
-        os.utime(tmp_path / name, (1000 - age, 1000))
-    trim_cache(tmp_path, 250)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]

@@ -75,3 +75,14 @@ def test_a_suite_gives_the_settings_but_not_the_budget(capsys, monkeypatch):
     assert (row["algorithm"], row["num_envs"]) == ("ppo", 3)
     (settings,) = sys.modules["noting"].noted
     assert (settings["hidden_sizes"], settings["eval_every_steps"]) == ([8], 0)
+
+
+@pytest.mark.slow
+def test_the_speed_command_writes_its_tables_and_replaces_no_other_file():
+    flags = "speed --parts training policy --only dppo gymnasium --duration 0.1"
+    assert jitrl(flags) == 0
+    page = Path("runs/speed.md").read_text()
+    assert re.search(r"\| dppo \| gymnasium \| Pendulum-v1 \| small \| [\d,]+ \| [\d.]+ s", page)
+    assert len(re.findall(r"\| 2 of \d+ \| \d+ \| \d+ us", page)) == 6
+    Path("notes.md").write_text("mine")
+    assert jitrl(f"{flags} --out notes.md") == jitrl("speed --only td3") == 2

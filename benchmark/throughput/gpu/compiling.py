@@ -145,7 +145,8 @@ def compile_halves(module: ModuleType, env: Any, card: Any, learner: Any, state:
 
     def jit_for_card(function: Any, **options: Any) -> Any:
         def lower(*inputs: Any) -> Any:
-            counts.append(compile_for(card, jax.jit(function, **options), *inputs))
+            if jax.config.values["jax_default_device"] is None:  # or it acts on the CPU
+                counts.append(compile_for(card, jax.jit(function, **options), *inputs))
             return mock.Mock(out_info=jax.eval_shape(function, *inputs))
 
         return mock.Mock(lower=lower)
