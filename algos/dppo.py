@@ -80,7 +80,7 @@ from jax.flatten_util import ravel_pytree
 from tqdm import tqdm
 
 ALGORITHM = "dppo"
-SUPPORTS = ("masks", "cameras", "devices")
+SUPPORTS = ("masks", "cameras", "devices", "mixed_actions")
 INFO_KEYS: tuple[str, ...] = ()  # keys of the environment's `info` to put in `TimeStep.info`
 
 
@@ -100,7 +100,7 @@ class Settings:
     anneal_lr: bool = True  # lower the learning rate to zero as the budget is spent
     desired_kl: Positive | None = None  # in place of annealing, adapt the rate to this KL
     gamma: Fraction = 0.99  # discount factor
-    gae_lambda: Fraction = 0.95  # how far advantages trust sampled rewards (1) over the critic (0)
+    gae_lambda: Fraction = 0.95  # GAE's lambda: 1 relies on sampled rewards, 0 on the critic
     value_lambda: Fraction = 0.95  # the same for the critic's targets: the lambda of SR(lambda)
     num_quantiles: Count = 32  # quantiles of the return that the critic predicts
     huber_kappa: NonNegative = 0.0  # smooth the quantile loss this far, which pulls the tails in
@@ -113,15 +113,16 @@ class Settings:
     clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
     ent_coef: NonNegative = 0.0  # weight of the entropy bonus
     vf_coef: NonNegative = 0.5  # weight of the critic's loss
-    action_penalty: NonNegative = 0.0  # weight of the squared mean action, against drifting off
+    action_penalty: NonNegative = 0.0  # weight of a penalty on the squared mean action
     max_grad_norm: Positive = 0.5  # longer gradients are scaled down to this norm
     hidden_sizes: tuple[Count, ...] = (64, 64)  # layer widths of the actor, and of the critic
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # of the hidden layers
+    grid_channels: Whole = 16  # filters of the convolution over a small grid; 0 flattens the grid
     pad_images: bool = True  # so that strided convolutions see an image's last rows and columns
     initial_log_std: Number = -0.5  # of continuous actions, whose range is -1 to 1
     noise_correlation: Fraction = 0.0  # of the noise of continuous actions, from step to step
     noise_floor: Fraction = 0.3  # keep this fraction of the initial noise
-    normalise_observations: bool = True  # by their running mean and deviation
+    normalise_observations: bool = True  # by their running mean and standard deviation
     normalise_returns: bool = True  # divide rewards by the running deviation of the return
     reward_clip: Positive | None = None  # train on rewards within plus or minus this
     final_reward_clip: Positive | None = None  # that clip moves geometrically to this at the end
@@ -129,7 +130,7 @@ class Settings:
 
     def check(self) -> None:
         require_at_most(self, num_steps=10**6, update_epochs=1000, hidden_sizes=8192)
-        require_at_most(self, num_quantiles=1024)
+        require_at_most(self, grid_channels=1024, num_quantiles=1024)
         require(
             self.reward_clip or not self.final_reward_clip,
             "--final-reward-clip needs a --reward-clip. Give both, or set it to None.",
@@ -179,6 +180,7 @@ class Settings:
             "hidden_sizes",
             "activation",
             "normalise_observations",
+            "grid_channels",
             "pad_images",
             "num_quantiles",
             *risk,
@@ -236,10 +238,13 @@ class Spaces(Protocol):
     actor_images: list[int]  # the images that the actor may see
     layout: dict[Any, slice]  # where each key of a Dict lies in the vector
     frames: int  # stacked along the last axis, the oldest first
-    action_size: int  # An action is a vector of indices, or of numbers whose bounds are -1 and 1.
-    action_choices: np.ndarray | None  # how many, for each index
+    grid_shape: tuple[int, ...] | None  # of one frame, if the vector is a small grid of cells
+    action_size: int  # An action is a vector: numbers whose bounds are -1 and 1, then indices.
+    continuous_size: int  # how many numbers
+    action_choices: np.ndarray | None  # how many choices each index has, if there are any indices
     bounded: np.ndarray  # which of the numbers have bounds
     action_space: Any  # the environment's own
+    mask_source: str | None  # where `TimeStep.action_mask` comes from, if there is one
     has_goals: bool  # whether `judge` can give the reward for another goal
     devices: int  # Each runs `iterate` on its share of the environments, which is its `num_envs`.
 
@@ -395,12 +400,36 @@ class Categorical(NamedTuple):
         return jnp.argmax(self.log_probabilities, axis=-1)
 
     def log_probability(self, action: Array) -> Array:
-        chosen = jax.nn.one_hot(action, self.log_probabilities.shape[-1])
+        chosen = jax.nn.one_hot(action.astype(int), self.log_probabilities.shape[-1])
         return jnp.sum(chosen * self.log_probabilities, axis=(-2, -1))
 
     def entropy(self) -> Array:
         probabilities = jnp.exp(self.log_probabilities)
         return -jnp.sum(probabilities * self.log_probabilities, axis=(-2, -1))
+
+
+class Mixed(NamedTuple):
+    """An action with independent continuous and discrete parts, in that order."""
+
+    continuous: Gaussian
+    discrete: Categorical
+
+    def sample(self, noise: tuple[Array, Array]) -> Array:
+        normal, gumbel = noise
+        return jnp.concatenate([self.continuous.sample(normal), self.discrete.sample(gumbel)], -1)
+
+    def mode(self) -> Array:
+        return jnp.concatenate([self.continuous.mode(), self.discrete.mode()], axis=-1)
+
+    def log_probability(self, action: Array) -> Array:
+        numbers, indices = jnp.split(action, [self.continuous.mean.shape[-1]], axis=-1)
+        return self.continuous.log_probability(numbers) + self.discrete.log_probability(indices)
+
+    def entropy(self) -> Array:
+        return self.continuous.entropy() + self.discrete.entropy()
+
+
+Policy = Gaussian | Categorical | Mixed
 
 
 def scaled_uniform(gain: float) -> nn.initializers.Initializer:
@@ -478,6 +507,20 @@ class CameraEncoder(nn.Module):
         return jnp.hstack([where, jnp.tanh(what)])
 
 
+class GridEncoder(nn.Module):
+    """For small grids, as in MinAtar (arXiv 1903.03176). Flattened frames -> flattened maps."""
+
+    channels: int
+    shape: tuple[int, ...]  # (height, width, planes) of one frame
+
+    @nn.compact
+    def __call__(self, vector: Array) -> Array:
+        frames = jnp.split(vector, vector.shape[-1] // math.prod(self.shape), axis=-1)
+        grid = jnp.concatenate([frame.reshape(-1, *self.shape) for frame in frames], axis=-1)
+        maps = nn.relu(convolution(self.channels, size=3, stride=1)(grid))
+        return maps.reshape(*vector.shape[:-1], -1)
+
+
 class ActorCritic(nn.Module):
     """Observations and risk levels -> the policy, and the return's quantiles (batch, quantiles)."""
 
@@ -485,9 +528,10 @@ class ActorCritic(nn.Module):
     env: Spaces
 
     @nn.compact
-    def __call__(
-        self, senses: Senses, level: Array, mask: Array | None
-    ) -> tuple[Gaussian | Categorical, Array]:
+    def __call__(self, senses: Senses, level: Array, mask: Array | None) -> tuple[Policy, Array]:
+        if self.env.grid_shape and self.settings.grid_channels:
+            maps = GridEncoder(self.settings.grid_channels, self.env.grid_shape)(senses.vector)
+            senses = Senses(maps, images=())
         encoder = ImageEncoder if self.env.has_images else CameraEncoder
         encoded = [encoder(self.settings.pad_images)(image) for image in senses.images]
         features = jnp.concatenate([senses.vector, *encoded], axis=-1)
@@ -501,21 +545,27 @@ class ActorCritic(nn.Module):
         visible = [encoded[index] for index in self.env.actor_images]
         vector = senses.vector[:, self.env.actor_inputs]
         features = jnp.column_stack([vector, *visible, *risk])
-        actions = self.env.action_size
+        return self.actor(features, mask), quantiles
+
+    @nn.nowrap
+    def actor(self, features: Array, mask: Array | None) -> Policy:
+        """Compute the means of the continuous actions, and the logits of the discrete ones."""
+        actions = self.env.continuous_size
         choices = self.env.action_choices
-        if choices is None:
-            mean = MLP(self.settings, actions, 0.01, name="actor")(features)
+        logit_count = 0 if choices is None else len(choices) * choices.max()
+        outputs = MLP(self.settings, actions + logit_count, 0.01, name="actor")(features)
+        parts: list[Any] = []
+        if actions:
             initial = nn.initializers.constant(self.settings.initial_log_std)
             log_std = self.param("log_std", initial, (actions,), jnp.float32)
-            return Gaussian(mean, log_std), quantiles
-
-        # Actions with fewer choices than the largest are padded with impossible ones.
-        possible = np.arange(choices.max()) < choices[:, None]
-        logits = MLP(self.settings, possible.size, 0.01, name="actor")(features)
-        legal = possible if mask is None else mask
-        logits = logits.reshape(-1, *possible.shape)
-        logits = jnp.where(legal, logits, -1e9)
-        return Categorical(nn.log_softmax(logits)), quantiles
+            parts.append(Gaussian(outputs[..., :actions], log_std))
+        if choices is not None:
+            # Actions with fewer choices than the largest are padded with impossible ones.
+            possible = np.arange(choices.max()) < choices[:, None]
+            logits = outputs[..., actions:].reshape(*outputs.shape[:-1], *possible.shape)
+            logits = jnp.where(possible if mask is None else mask, logits, -1e9)
+            parts.append(Categorical(nn.log_softmax(logits)))
+        return Mixed(*parts) if len(parts) == 2 else parts[0]
 
 
 class Agent(NamedTuple):
@@ -555,6 +605,7 @@ class Batch(NamedTuple):
     action: Array
     log_probability: Array
     advantage: Array
+    value_target: Array  # only to measure the critic, which learns from the samples
     target_samples: Array
     valid: Array  # False where the environment ignored the action and reset
     importance: Array | None = None  # with --overlap, corrects for the policy that acted
@@ -635,7 +686,7 @@ def standardise_advantages(env: Simulator, advantages: Array, valid: Array) -> A
 
 
 def ppo_loss(
-    settings: Settings, policy: Gaussian | Categorical, quantiles: Array, batch: Batch
+    settings: Settings, policy: Policy, quantiles: Array, batch: Batch
 ) -> tuple[Array, Metrics]:
     """The clipped objective, negated, over a minibatch's valid steps. quantiles: (batch, N)."""
     mean = partial(masked_mean, mask=batch.valid)
@@ -651,13 +702,16 @@ def ppo_loss(
     entropy = mean(policy.entropy())
 
     loss = policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy
-    if isinstance(policy, Gaussian):
-        squared_action = jnp.sum(policy.mean**2, axis=-1)
+    metrics = {}
+    gaussian = policy.continuous if isinstance(policy, Mixed) else policy
+    if isinstance(gaussian, Gaussian):
+        squared_action = jnp.sum(gaussian.mean**2, axis=-1)
         loss += settings.action_penalty * mean(squared_action)
         lowest_log_std = settings.initial_log_std + jnp.log(settings.noise_floor)
-        shortfall = nn.relu(lowest_log_std - policy.log_std)
+        shortfall = nn.relu(lowest_log_std - gaussian.log_std)
         loss += mean(jnp.sum(shortfall**2, axis=-1))
-    return loss, {
+        metrics["train/action_std"] = jnp.exp(gaussian.log_std).mean()
+    return loss, metrics | {
         "loss/policy": policy_loss,
         "loss/value": value_loss,
         "loss/entropy": entropy,
@@ -718,16 +772,21 @@ def predict(
 ) -> Any:
     """Compute the policy and the quantiles, for observations as the environment gives them."""
     vector, images = env.split(observation)
-    if settings.normalise_observations and not env.has_images:
+    is_picture = env.has_images or (env.grid_shape and settings.grid_channels)
+    if settings.normalise_observations and not is_picture:
         vector = agent.observation_moments.standardise(vector)
     return ActorCritic(settings, env).apply(agent.weights, Senses(vector, images), level, mask)
 
 
-def draw_noise(env: Spaces, shape: tuple[int, ...], key: Array) -> Array:
+def draw_noise(env: Spaces, shape: tuple[int, ...], key: Array) -> Any:
+    """Draw what the policy's `sample` turns into actions."""
     if env.action_choices is None:
         return jax.random.normal(key, (*shape, env.action_size))
-    choices = env.action_choices.max()
-    return jax.random.gumbel(key, (*shape, env.action_size, choices))
+    gumbel = jax.random.gumbel(key, (*shape, len(env.action_choices), env.action_choices.max()))
+    if not env.continuous_size:
+        return gumbel
+    normal = jax.random.normal(jax.random.fold_in(key, 1), (*shape, env.continuous_size))
+    return normal, gumbel
 
 
 def correlate_noise(previous: Array, noises: Array, correlation: float) -> Array:
@@ -770,7 +829,8 @@ def collect(
         noises = correlate_noise(learner.noise, noises, settings.noise_correlation)
         learner = learner._replace(noise=noises[-1])
     low, high = settings.risk_range or (settings.level, settings.level)
-    new_levels = jax.random.uniform(level_key, noises.shape[:2], minval=low, maxval=high)
+    shape = (settings.num_steps, settings.num_envs)
+    new_levels = jax.random.uniform(level_key, shape, minval=low, maxval=high)
 
     def step(carry: tuple[EnvState, Array], draws: tuple[Array, Array]) -> tuple[Any, Any]:
         state, level = carry
@@ -851,6 +911,7 @@ def make_batch(
         action=actions,
         log_probability=jax.vmap(type(policies).log_probability)(policies, actions),
         advantage=advantages,
+        value_target=advantages + values[:-1],
         target_samples=sample_replacement_targets(steps, quantiles, gamma, lambda_, key),
         valid=steps.valid,
     )
@@ -898,6 +959,7 @@ def update(
         minibatch = minibatch._replace(advantage=advantages[index])
         gradients, metrics = jax.grad(loss, has_aux=True)(agent.weights, agent, minibatch)
         gradients, metrics = env.mean_over_devices((gradients, metrics), minibatch.valid.sum())
+        metrics["loss/grad_norm"] = jnp.linalg.norm(ravel_pytree(gradients)[0])
         direction, state = make_optimiser(settings).update(gradients, learner.optimiser_state)
         kl = jnp.where(index > 0, metrics["loss/approx_kl"], 0)  # The first is only rounding.
         rate = next_learning_rate(settings, learner.learning_rate, kl, progress)
@@ -929,6 +991,7 @@ def learn(
         batch = weigh_by_importance(settings, env, learner.earlier_agent, batch)
         learner = learner._replace(earlier_agent=given_agent)
     learner, metrics = update(settings, env, learner, batch, progress, rollout.minibatch_key)
+    metrics |= diagnostics(env, batch)
 
     # The statistics move last, so that the update saw the same inputs as the rollout.
     agent = learner.agent
@@ -949,6 +1012,34 @@ def iterate(
 
 
 # ---- Not part of the paper -----------------------------------------------------------------------
+def diagnostics(env: Spaces, batch: Batch) -> Metrics:
+    """Measure how well the critic predicted a rollout, and how many actions were at a bound."""
+    mean = partial(masked_mean, mask=batch.valid)
+    error_variance = mean((batch.advantage - mean(batch.advantage)) ** 2)
+    target_variance = mean((batch.value_target - mean(batch.value_target)) ** 2)
+    metrics = {"loss/explained_variance": 1 - error_variance / (target_variance + 1e-12)}
+    if size := env.continuous_size:
+        is_saturated = (abs(batch.action[..., :size]) >= 1) & env.bounded[:size]
+        metrics["train/saturated_actions"] = mean(is_saturated.mean(axis=-1))
+    return metrics
+
+
+def diagnose(settings: Settings, medians: Metrics) -> str | None:
+    """Name what is far out of range in a run that has ended, and say what to try."""
+    kl = medians.get("loss/approx_kl", 0)
+    rate = medians.get("train/learning_rate", 0)
+    if kl > 0.2 or rate > 0.012:
+        return (
+            f"The learning rate looks too high: it was typically {rate:.2g}, with a KL divergence "
+            f"of {kl:.2g} per update. Try a tenth of this --learning-rate, or less."
+        )
+    if medians.get("train/action_std", 0) > 5 * math.exp(max(settings.initial_log_std, 0)):
+        return "The action noise grew far past the action bounds. Try a lower --ent-coef."
+    if medians.get("train/saturated_actions", 0) > 0.99:
+        return "Nearly all actions were at their bounds. Try a higher --action-penalty."
+    return None
+
+
 def over_time(env: Spaces, function: Callable) -> Callable:
     """Vectorise over a leading axis. On a CPU, images take turns, so that they fit the cache."""
     if not env.image_shapes or jax.default_backend() != "cpu":
@@ -1051,7 +1142,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_steps=32,
         num_minibatches=4,
         update_epochs=3,
-        learning_rate=1e-3,
+        learning_rate=3e-3,
+        gae_lambda=0.8,
         ent_coef=0.005,
         hidden_sizes=(256,),
     ),
@@ -1087,6 +1179,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         activation="silu",
         initial_log_std=-0.8,
         log_every_steps=50_000,
+    ),
+    "minatar": dict(
+        total_timesteps=5_000_000,
+        num_envs=128,
+        num_steps=32,
+        num_minibatches=8,
+        update_epochs=2,
+        learning_rate=2e-3,
+        ent_coef=0.01,
+        hidden_sizes=(64,),
+        activation="relu",
     ),
     "atari": dict(
         total_timesteps=10_000_000,
@@ -1168,7 +1271,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # A stored run that lacks one of these settings behaved as it does with this value.
 LEGACY: dict[str, Any] = dict(
-    scaled_reward_clip=10.0, noise_floor=0.0, noise_correlation=0.0, pad_images=False, mean_coef=0.0
+    scaled_reward_clip=10.0,
+    noise_floor=0.0,
+    noise_correlation=0.0,
+    pad_images=False,
+    grid_channels=0,
+    mean_coef=0.0,
 )
 
 # /// script
@@ -1258,11 +1366,29 @@ def jit(function: Callable, runs_once: bool = False, **options: Any) -> Any:
     return jax.jit(function, compiler_options=compiler_options, **options)
 
 
+def is_debugging() -> bool:
+    return jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]
+
+
+def debuggable(function: Callable) -> Callable:
+    """Honour JAX's debugging switches. After a NaN, repeat the call eagerly to find its line."""
+    compiled = jit(function)
+
+    def call(*inputs: Any) -> Any:
+        try:
+            return compiled(*inputs)
+        except FloatingPointError as error:
+            first_error = error
+        with jax.disable_jit():
+            function(*inputs)
+        raise first_error
+
+    return call
+
+
 def use_compilation_cache(most_bytes: int = 2**30) -> None:
     """Keep compiled programs on disk, unless JAX has a folder already. Drop the least used."""
-    warnings.filterwarnings(
-        "ignore", "Error .* persistent compilation cache"
-    )  # It costs only time.
+    warnings.filterwarnings("ignore", "Error .* persistent compilation cache")
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jitrl", "jax")
@@ -1286,6 +1412,9 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
     def whole(learner: Any, state: EnvState, progress: Array) -> tuple:
         learner, next_state, steps, metrics = iterate(flags, env, learner, state, progress)
         return learner, next_state, summarise(env, learner, state.last, steps, metrics)
+
+    if is_debugging():
+        return debuggable(whole)
 
     # An `iterate` that does more than `plain` is compiled as a whole, so that no edit is ignored.
     bytecode = operator.attrgetter("__code__.co_code", "__code__.co_names")
@@ -1525,8 +1654,9 @@ class RunFlags:
     action_repeat: Count = 1  # repeat each action and sum the rewards, within an episode
     seed: Whole = 1  # seed of the learner and of all environments
     device: Literal["auto", "cpu", "gpu"] = "auto"  # where the learner runs
-    total_timesteps: Whole | None = None  # step budget, in whole iterations; the preset's, or 1e6
-    time_budget: Seconds | None = None  # from launch, such as 90s or 2h; lifts the preset's steps
+    total_timesteps: Whole | None = None  # step budget; by default the preset's, or 1e6
+    time_budget: Seconds | None = None  # such as 90s or 2h from launch; replaces the preset's steps
+    target_return: Number | None = None  # stop when an evaluation reaches this return
     steps_given: tyro.conf.Suppress[bool] = False  # whether the user chose the step budget
     exp_name: str = ALGORITHM  # a name for the run
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
@@ -1580,11 +1710,14 @@ def with_stored_settings(given: dict[str, Any]) -> dict[str, Any]:
     path = path or given.get("watch")
     if not path:
         return given
-    stored = read_flags(Path(path), is_resumed=bool(given.get("resume")))
+    is_resumed = bool(given.get("resume"))
+    stored = read_flags(
+        Path(path), is_resumed, any_algorithm=not is_resumed and "init_from" in given
+    )
     task = {"env_id", "env_backend", "env_kwargs"}
     inherited = set(vars(Flags())) - {"track"}  # The run may be someone else's.
     fixed = set(stored.tied_to_weights())
-    if given.get("resume"):
+    if is_resumed:
         fixed |= {*vars(Settings()), *task, "action_repeat", "train_max_episode_steps"}
         fixed |= {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
         fixed -= {name for name in getattr(stored, "may_turn_off", list)() if not given.get(name)}
@@ -1665,10 +1798,14 @@ def apply_presets(given: dict, chosen: dict, words: set[str], defaults: dict) ->
         settings["train_max_episode_steps"] = None
     settings |= chosen
     settings["steps_given"] = "total_timesteps" in given or chosen.get("steps_given", False)
+    if settings["target_return"] is not None and not settings["eval_every_steps"]:
+        settings["eval_every_steps"] = max((settings["total_timesteps"] or 10**6) // 20, 1)
     if given.get("time_budget") and not settings["steps_given"]:
         settings["total_timesteps"] = None
     flags = seams().Flags(**settings)
     require(flags.eval_episodes or not flags.watch, "There is nothing to show in 0 episodes.")
+    can_stop = flags.eval_episodes or flags.target_return is None
+    require(can_stop, "--target-return needs evaluations. Give --eval-episodes 1 or more.")
     flags.check()
     return flags
 
@@ -1763,6 +1900,7 @@ class EnvPool:
 
     frames = devices = 1
     has_goals = False
+    grid_shape = mask_source = None
     actor_inputs = slice(None)
     episode_keys = ("return", "length")  # what is logged of a report
     steps_per_call = 20  # in an evaluation
@@ -1783,7 +1921,7 @@ class EnvPool:
             options["max_episode_steps"] = flags.train_max_episode_steps
         try:
             is_settable = not {"num_envs", "seed", "batch_size"} & flags.env_kwargs.keys()
-            require(is_settable, "Leave batch_size out of --env-kwargs, and num_envs and seed")
+            require(is_settable, "Leave batch_size, num_envs and seed out of --env-kwargs")
             require("AutoReset" not in flags.env_id, "Drop -AutoReset from the id")
             self.envs = envpool.make_gymnasium(flags.env_id, **options)
             players = self.envs.config["max_num_players"]
@@ -1792,6 +1930,7 @@ class EnvPool:
             raise UsageError(f"Cannot make {flags.env_id} on envpool. {error}.") from error
         with jax.enable_x64(True):  # envpool copies float64 into whatever buffer it is handed.
             self.handle, _, _, self.xla_step = self.envs.xla()
+        self.compiled_evaluation: Callable | None = None
         self.action_space = self.envs.action_space
         limit = self.envs.config["max_episode_steps"]
         self.episode_limit = None if limit == 2**31 - 1 else limit
@@ -1817,6 +1956,7 @@ class EnvPool:
         actions = self.action_space
         self.action_size = math.prod(actions.shape)
         self.action_choices = np.array([actions.n]) if hasattr(actions, "n") else None
+        self.continuous_size = self.action_size if self.action_choices is None else 0
         self.bounded = np.ones(self.action_size, bool)
 
     def missing_feature(self) -> str | None:
@@ -1981,7 +2121,8 @@ class EnvPool:
         return {key: reports[key].mean() for key in self.episode_keys}
 
     def compile_evaluation(self, play: Callable) -> Callable:
-        return jit(play)
+        self.compiled_evaluation = self.compiled_evaluation or jit(play)
+        return self.compiled_evaluation
 
     def close(self) -> None:
         self.envs.close()
@@ -2057,8 +2198,8 @@ def play_steps(env: Any, agent: Any, state: EnvState, memory: Any, seeds: Array)
     return state, memory, (steps.game_over, steps.report, env.inspect(steps))
 
 
-def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[float], Metrics]:
-    """Return each episode's return, and the metrics. Both are empty if a signal arrives."""
+def play_episodes(flags: Flags, agent: Any, env: Any) -> list[Metrics]:
+    """Play an evaluation, and return each episode's report, or none if a signal arrives."""
     agent = jax.device_put(jax.device_get(agent))  # onto one device
     play = env.compile_evaluation(partial(play_steps, env))
     # Each environment plays a fixed share of the episodes, or short ones would be favoured.
@@ -2072,7 +2213,7 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
     next_message = time.monotonic() + 10
     while remaining.any():
         if STOP.requested:
-            return [], {}
+            return []
         if not is_playing.any():  # An environment whose episode was cut waits for this reset.
             state = env.reset(derive_seed(flags.seed, 0) + len(episodes))
             memory = fresh_memory(env.flags, env, len(remaining))
@@ -2095,8 +2236,29 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
             next_message = time.monotonic() + 10
             bound = f"each of at most {longest:,} steps (--eval-max-episode-steps)"
             log(f"evaluating: {len(episodes)} of {flags.eval_episodes} episodes, {bound}")
+    return episodes
+
+
+def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[float], Metrics]:
+    """Return each episode's return, and the metrics. Both are empty if a signal arrives."""
+    episodes = play_episodes(flags, agent, env)
     returns = [episode["return"] for episode in episodes]
-    return returns, score_episodes(env, episodes, step)
+    return returns, score_episodes(env, episodes, step) if episodes else {}
+
+
+def untrained_returns(flags: Flags, agent: Any, env: Any, trained_length: float) -> list[float]:
+    """Play one episode in each environment. An untrained policy may never end it, so cut it."""
+    longest = min(longest_episode(flags, env), max(2000, round(2 * trained_length)))
+    count = env.flags.num_envs
+    flags = dataclasses.replace(flags, eval_episodes=count, eval_max_episode_steps=longest)
+    episodes = play_episodes(flags, agent, env)
+    return [episode["return"] for episode in episodes]
+
+
+def is_clearly_better(returns: list[float], others: list[float]) -> bool:
+    """Tell whether one mean is above another by over two standard errors."""
+    variance = np.var(returns) / len(returns) + np.var(others) / len(others)
+    return bool(np.mean(returns) - np.mean(others) > 2 * math.sqrt(variance))
 
 
 def score_episodes(env: Any, episodes: list[Metrics], step: int) -> Metrics:
@@ -2163,13 +2325,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return {}
 
 
-def read_flags(folder: Path, is_resumed: bool = False) -> Flags:
+def read_flags(folder: Path, is_resumed: bool = False, any_algorithm: bool = False) -> Flags:
     """Read a run's settings. Unless it is resumed, those that only its own file has are dropped."""
     config = read_json(folder / "config.json")
     has_settings = isinstance(config.get("settings"), dict)
     is_sound = has_settings and {"algorithm", "format"} <= config.keys()
     require(is_sound, f"{folder} holds no run: its config.json is missing or damaged.")
-    require(config["algorithm"] == ALGORITHM, f"Use {config['algorithm']}.py for {folder}.")
+    is_ours = any_algorithm or config["algorithm"] == ALGORITHM
+    require(is_ours, f"Use {config['algorithm']}.py for {folder}.")
     require(config["format"] == FORMAT, f"{folder} has a newer format. Upgrade this file.")
     stored = LEGACY | seams().read_settings(folder, config) | {"resume": None}
     known = vars(seams().Flags()).keys() & stored.keys()
@@ -2247,42 +2410,82 @@ def probe_actions(flags: Flags, env: Any, agent: Any, observations: Any) -> Arra
         return policy_step(flags, env, agent, None, observations)[0]
 
 
-def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional: dict) -> Any:
-    """Load the first sound checkpoint as a tree like `template`, if it acts as in training."""
+def read_first_sound(folder: Path, paths: list[Path], env: Any) -> tuple[dict[str, Any], Counters]:
     checkpoints = map(read_checkpoint, paths)
     checkpoint: Any = next(filter(None, checkpoints), None)
-    require(checkpoint, f"{folder} has no older checkpoint. Restore the damaged, or delete it.")
-    arrays = arrays_by_path(optional) | seams().on_load(folder, *checkpoint, env)
+    require(checkpoint, f"{folder} has no intact checkpoint. Restore one, or delete the run.")
+    arrays, counters = checkpoint
+    return seams().on_load(folder, arrays, counters, env), counters
+
+
+def fill_tree(template: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
+    leaves = [jnp.array(arrays[name]) for name in arrays_by_path(template)]
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def acts_as_in_training(folder: Path, arrays: dict[str, Any], env: Any, agent: Any) -> bool:
+    """Repeat a checkpoint's probe. Rounding moves a number a little, and can tip a rare choice."""
+    expected = arrays.get("probe/actions")
+    if expected is None:
+        return True
+    (observations,) = fill_tree({"probe/observations": env.zeros(())}, arrays).values()
+    flags = read_flags(folder, any_algorithm=True)
+    probe = jit(partial(probe_actions, flags, env), runs_once=True)
+    errors = abs(np.asarray(probe(agent, observations)) - expected)
+    tolerance = 2e-4 + 0.005 * abs(expected).max() if env.continuous_size else 0
+    return np.mean(errors <= tolerance) > 0.99
+
+
+def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional: dict) -> Any:
+    """Load the first sound checkpoint as a tree like `template`, if it acts as in training."""
+    arrays, counters = read_first_sound(folder, paths, env)
+    arrays = arrays_by_path(optional) | arrays
     advice = f"{OTHER_FILE}, {folder}/script.py."
-
-    def fill(template: dict[str, Any]) -> dict[str, Any]:
-        leaves = [jnp.array(arrays[name]) for name in arrays_by_path(template)]
-        return jax.tree.unflatten(jax.tree.structure(template), leaves)
-
     for name, like in arrays_by_path(template).items():
         fits = name in arrays and arrays[name].shape == like.shape
         require(fits, f"{folder} does not fit this network: no {name} of {like.shape}. {advice}")
-    restored = fill(template)
-    expected = arrays.get("probe/actions")
-    if expected is not None:
-        (observations,) = fill({"probe/observations": env.zeros(())}).values()
-        probe = jit(partial(probe_actions, read_flags(folder), env), runs_once=True)
-        actions = np.asarray(probe(restored["agent"], observations))
-        errors = abs(actions - expected)
-        # Rounding moves a number a little, and can tip a rare choice between near equals.
-        tolerance = 2e-4 + 0.005 * abs(expected).max() if env.action_choices is None else 0
-        is_same = np.mean(errors <= tolerance) > 0.99
-        require(is_same, f"This file acts differently from the run in {folder}. {advice}")
-    return restored, checkpoint[1]
+    restored = fill_tree(template, arrays)
+    is_same = acts_as_in_training(folder, arrays, env, restored["agent"])
+    require(is_same, f"This file acts differently from the run in {folder}. {advice}")
+    return restored, counters
+
+
+def chosen_checkpoints(folder: Path, flags: Flags) -> list[Path]:
+    best = list(folder.glob("checkpoints/best.npz"))
+    paths = best if flags.checkpoint == "best" else list_checkpoints(folder)
+    require(paths, f"{folder} has no {flags.checkpoint} checkpoint yet. Use --resume to train.")
+    return paths
 
 
 def load_agent(folder: Path, flags: Flags, env: Any) -> tuple[Any, Counters]:
-    best = list(folder.glob("checkpoints/best.npz"))
-    paths = best if flags.checkpoint == "best" else list_checkpoints(folder)
-    require(paths, f"{folder} has no {flags.checkpoint} checkpoint yet. Train on with --resume.")
+    paths = chosen_checkpoints(folder, flags)
     template = jax.eval_shape(lambda: init_agent(flags, env, jax.random.PRNGKey(0)))
     restored, counters = restore(folder, paths, env, {"agent": template}, optional={})
     return restored["agent"], counters
+
+
+def load_matching_parts(folder: Path, flags: Flags, env: Any, untrained: Any) -> Any:
+    """Load the arrays of a run's agent that have the same name and shape here. Name the rest."""
+    arrays, _ = read_first_sound(folder, chosen_checkpoints(folder, flags), env)
+    own = arrays_by_path({"agent": untrained})
+    stored = {name: arrays[name] for name in arrays if name.split("/")[0] == "agent"}
+    matching = [name for name in own if name in stored and stored[name].shape == own[name].shape]
+    loaded = {name: stored[name] for name in matching}
+    advice = f"{OTHER_FILE}, {folder}/script.py."
+    is_most = 2 * optax.tree.size(loaded) > optax.tree.size(stored)
+    require(is_most, f"{folder} does not fit this network: most of its weights differ. {advice}")
+
+    agent = fill_tree({"agent": untrained}, own | loaded)["agent"]
+    new = ", ".join(sorted(own.keys() - loaded.keys()))
+    unused = ", ".join(sorted(stored.keys() - loaded.keys()))
+    is_same = acts_as_in_training(folder, arrays, env, agent)
+    require(is_same or new, f"This file acts differently from the run in {folder}. {advice}")
+    if new:
+        effect = "acts as that run did" if is_same else "acts differently from that run"
+        log(f"Not loaded from {folder}, and so untrained: {new}. The policy {effect}.")
+    if unused:
+        log(f"Not loaded from {folder}, since this file has no place for it: {unused}.")
+    return agent
 
 
 def write_rows(file: Any, buffer: Any) -> None:
@@ -2303,6 +2506,8 @@ def write_rows(file: Any, buffer: Any) -> None:
 
 
 def write_replay(path: Path, replay: Any, counters: Counters) -> None:
+    if hasattr(replay, "logged"):  # A dataset is read from its own file again.
+        replay = replay._replace(logged=None)
     arrays = arrays_by_path({"progress": np.array(json.dumps(vars(counters))), "replay": replay})
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, buffer in arrays.items():
@@ -2328,6 +2533,8 @@ def load_replay(folder: Path, empty: Any, step: int) -> Any:
         return whole.reshape(buffer.shape)
 
     def refill(name: str, buffer: Array) -> Array:
+        if name.startswith("replay/logged/"):
+            return buffer
         with np.load(path) as archive, archive.zip.open(f"{name}.npy") as file:
             np.lib.format.read_magic(file)
             shape, _, _ = np.lib.format.read_array_header_1_0(file)
@@ -2441,6 +2648,14 @@ class Logger:
                 self.wandb.log(row)
         seams().on_row(dict(row))
 
+    def medians(self) -> Metrics:
+        """Compute each metric's median over the run."""
+        columns: dict[str, list[float]] = {}
+        for line in self.path.read_bytes().splitlines():
+            for name, value in json.loads(line).items():
+                columns.setdefault(name, []).append(value)
+        return {name: float(np.median(values)) for name, values in columns.items()}
+
     def close(self, exit_status: int) -> None:
         self.events.close()
         if self.wandb:
@@ -2453,7 +2668,7 @@ def warn_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log(f"warning: {what} failed ({error!r}). The run goes on without it.", sys.stderr)
+        log(f"warning: {what} failed ({error!r}). The run continues without it.", sys.stderr)
 
 
 def hash_loaded_modules() -> dict[str, str]:
@@ -2513,9 +2728,12 @@ class Run(contextlib.ExitStack):
         self.remarks: list[str] = []  # on what makes its score mean less, for a report
         self.start_up = 0.0  # seconds from the launch to the first step, where schedules begin
         self.ended_early = False
+        self.has_reached_target = False
+        self.evaluation_return: float | None = None  # the latest
         self.summary: Any = None  # of the last iteration
         self.update_metrics: Metrics = {}  # of the last iteration that updated the learner
         self.result: Metrics = {"status": "failed", "failure": None, "eval_returns": []}
+        self.result |= dict.fromkeys(["untrained_return", "diagnosis", "reached_target"])
 
     def lock(self) -> None:
         names = {path.name for path in self.folder.glob("*") if path.suffix != ".partial"}
@@ -2526,7 +2744,7 @@ class Run(contextlib.ExitStack):
             lock = self.enter_context((self.folder / ".lock").open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            raise UsageError(f"Another process has {self.name}.") from error
+            raise UsageError(f"Another process is using {self.name}.") from error
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise UsageError(f"Cannot use {self.name} ({error}). Change --run-dir.") from error
         if sys.platform == "linux":  # From now on, the run follows its folder if that is moved.
@@ -2540,11 +2758,14 @@ class Run(contextlib.ExitStack):
         self.env = env
         self.episodes = dict.fromkeys(env.episode_keys, np.zeros(0))  # the last 100
         self.probe = jit(partial(probe_actions, flags, env), runs_once=True)
-        agent = None
+        seed = derive_seed(flags.seed, 1)
+        untrained = agent = None
         if flags.init_from and not list_checkpoints(folder):
-            agent, _ = load_agent(Path(flags.init_from), flags, env)
-        init = seams().compile_init(flags, env)
-        learner = init(derive_seed(flags.seed, 1), agent)
+            init = jit(partial(init_agent, flags, env), runs_once=True)
+            untrained = init(jax.random.PRNGKey(seed))
+            agent = load_matching_parts(Path(flags.init_from), flags, env, untrained)
+        learner = seams().compile_init(flags, env)(seed, agent)
+        self.untrained_agent = jax.tree.map(np.array, learner.agent if agent is None else untrained)
         self.lock()
         paths = list_checkpoints(folder)
         if paths:
@@ -2567,7 +2788,7 @@ class Run(contextlib.ExitStack):
 
     def fraction_at(self, step: int, seconds: float) -> float:
         """Measure the step budget and the time budget, and return whichever is further spent."""
-        fractions = [float(self.ended_early)]
+        fractions = [float(self.ended_early or self.has_reached_target)]
         if self.flags.total_timesteps is not None:
             span = (0, self.flags.total_timesteps)
             fractions.append(np.interp(step, span, (0, 1)))
@@ -2584,8 +2805,15 @@ class Run(contextlib.ExitStack):
         result = read_json(self.folder / "result.json")
         ending = (result.get("status"), result.get("env_steps"))
         is_scored = result.get("eval_returns") or not self.flags.eval_episodes
-        if is_scored and ending == ("finished", self.first_step) and self.fraction_used() >= 1:
-            log(f"{self.name} is finished. To train on, raise --total-timesteps or --time-budget.")
+        if not is_scored or ending != ("finished", self.first_step):
+            return False
+        if self.fraction_used() >= 1:
+            log(f"{self.name} is finished. To continue, raise --total-timesteps or --time-budget.")
+            return True
+        target = self.flags.target_return
+        reached = result.get("reached_target")
+        if target is not None and reached is not None and target <= reached:
+            log(f"{self.name} is finished. To continue, raise --target-return or set it to None.")
             return True
         return False
 
@@ -2712,10 +2940,12 @@ class Run(contextlib.ExitStack):
         gain = self.fraction_at(step + steps, self.counters.seconds + self.pace) - progress
         iterations_left = (1 - progress) / (gain or 1)
         left = tqdm.format_interval(self.pace * iterations_left)
-        returns = self.episodes["return"]
+        returns = self.episodes["return"][-max(self.flags.num_envs, 10) :]
         score = f"return {returns.mean():.1f}" if returns.size else "no episode yet"
         if returns.size and self.flags.train_max_episode_steps:
             score += f" in episodes cut at {self.flags.train_max_episode_steps} steps"
+        if self.evaluation_return is not None:
+            score += f"  evaluation {self.evaluation_return:.1f}"
         text = f"step {step:,}  {steps / self.pace:,.0f} steps/s  {score}  {left} left"
         if self.bar.disable:
             log(f"{progress:4.0%}  {text}")
@@ -2727,21 +2957,79 @@ class Run(contextlib.ExitStack):
         is_due = self.flags.eval_episodes > 0 and self.has_just_passed(self.flags.eval_every_steps)
         return is_due and not STOP.requested and self.fraction_used() < 1
 
-    def evaluate(self, learner: Any) -> tuple[list[float], Metrics]:
-        """Score the agent, log the score, and keep a checkpoint if it is the best so far."""
+    def best_checkpoint(self) -> Counters | None:
+        stored = map(read_checkpoint, self.folder.glob("checkpoints/best.npz"))
+        return next((counters for _, counters in filter(None, stored)), None)
+
+    def record_evaluation(self, learner: Any, metrics: Metrics) -> None:
+        """Log a score, and keep a checkpoint if it is the best so far."""
+        self.evaluation_return = score = metrics["eval/return"]
+        if not self.has_reached_target:  # Otherwise the row has this from the last evaluation.
+            metrics = metrics | {"train/eval_seconds": self.counters.eval_seconds}
+        self.logger.write(self.counters, metrics)
+        best = self.best_checkpoint()
+        if not best or best.eval_return is None or score > best.eval_return:
+            self.write_learner("best", learner, score)
+
+    @contextlib.contextmanager
+    def evaluating(self, flags: Flags) -> Iterator[Any]:
+        """Open the evaluation environment, and count the time until it is closed."""
         started = time.monotonic()
-        with contextlib.closing(seams().make_evaluation_env(self.flags, self)) as env:
-            returns, metrics = evaluate(self.flags, learner.agent, env, self.counters.step)
-        if returns:
-            earlier = {"train/eval_seconds": self.counters.eval_seconds}
-            self.logger.write(self.counters, metrics | earlier)
-            stored = map(read_checkpoint, self.folder.glob("checkpoints/best.npz"))
-            scores = [counters.eval_return for _, counters in filter(None, stored)]
-            if all(score is None or metrics["eval/return"] > score for score in scores):
-                self.write_learner("best", learner, metrics["eval/return"])
+        with contextlib.closing(seams().make_evaluation_env(flags, self)) as env:
+            yield env
         self.counters.eval_seconds += time.monotonic() - started
         self.leave_out(time.monotonic() - started)
-        return returns, metrics
+
+    def evaluate(self, learner: Any) -> None:
+        """Score the agent during training, and end that if it has reached --target-return."""
+        target = self.flags.target_return
+        with self.evaluating(self.flags) as env:
+            returns, metrics = evaluate(self.flags, learner.agent, env, self.counters.step)
+            is_reached = bool(returns) and target is not None and metrics["eval/return"] >= target
+            if is_reached:
+                metrics["eval/return_at_target"] = metrics["eval/return"]
+                log(f"That reaches the target of {target:g}. The final score uses new episodes.")
+            if returns:
+                self.record_evaluation(learner, metrics)
+            self.has_reached_target = is_reached
+
+    def score(self, learner: Any) -> None:
+        """Score the final agent, and compare it with the untrained one."""
+        flags = self.flags
+        if self.has_reached_target:  # The episodes that stopped the run may have been lucky.
+            flags = dataclasses.replace(flags, seed=derive_seed(flags.seed, 3))
+            self.result["reached_target"] = flags.target_return
+        untrained: list[float] = []
+        with self.evaluating(flags) as env:
+            returns, metrics = evaluate(flags, learner.agent, env, self.counters.step)
+            self.result["eval_returns"] = returns
+            self.result["eval_cut_episodes"] = metrics.get("eval/cut_episodes", 0)
+            self.result["eval_cut_at_length"] = metrics.get("eval/cut_at_length")
+            if returns:
+                self.record_evaluation(learner, metrics)
+                with warn_on_error("Scoring the untrained policy"):
+                    length = metrics["eval/length"]
+                    untrained = untrained_returns(flags, self.untrained_agent, env, length)
+        if untrained and (best := self.best_checkpoint()):
+            self.result["untrained_return"] = before = float(np.mean(untrained))
+            log(
+                f"The untrained policy scored {before:.1f}. The best checkpoint scored "
+                f"{best.eval_return:.1f}, at step {best.step:,}."
+            )
+            if self.counters.step >= 1000:  # Less is a smoke test.
+                self.diagnose(has_improved=is_clearly_better(returns, untrained))
+
+    def diagnose(self, has_improved: bool) -> None:
+        """Say in one line what seems to have gone wrong, if anything has, and what to try."""
+        cause = seams().find_task_fault(self, has_improved)
+        if not cause and "diagnose" in globals():
+            cause = globals()["diagnose"](self.flags, self.logger.medians())
+        if not has_improved:
+            advice = "Train for longer, and check that good actions earn more reward."
+            cause = f"The final policy is no better than the untrained one. {cause or advice}"
+        if cause:
+            self.result["diagnosis"] = cause
+            log(cause)
 
     def leave_out(self, seconds: float) -> None:
         """Keep time that no iteration took out of the rate of steps. It stays in the budget."""
@@ -2778,10 +3066,10 @@ class Run(contextlib.ExitStack):
         step = self.counters.step
         if step > self.logged_step:
             self.log_training()
-        is_spent = self.fraction_used() >= 1 and not self.ended_early
-        is_untrained = (
-            is_spent and self.flags.total_timesteps != 0 and not self.counters.has_updated
-        )
+        has_stopped_early = self.ended_early or self.has_reached_target
+        is_spent = self.fraction_used() >= 1 and not has_stopped_early
+        was_to_train = self.flags.total_timesteps != 0
+        is_untrained = is_spent and was_to_train and not self.counters.has_updated
         if step or not is_untrained:
             self.save(learner)
         if is_untrained:
@@ -2789,9 +3077,7 @@ class Run(contextlib.ExitStack):
             budget = "--total-timesteps" if self.fraction_at(step, -1) >= 1 else "--time-budget"
             raise RunError(f"The budget was over before the first update. Raise {budget}.")
         if self.flags.eval_episodes and not STOP.requested:
-            self.result["eval_returns"], metrics = self.evaluate(learner)
-            self.result["eval_cut_episodes"] = metrics.get("eval/cut_episodes", 0)
-            self.result["eval_cut_at_length"] = metrics.get("eval/cut_at_length")
+            self.score(learner)
         if self.result["eval_returns"] or not STOP.requested:
             self.result["status"] = "finished"
             STOP.exit_status = 0  # A signal that came this late has stopped nothing.
@@ -2804,7 +3090,10 @@ class Run(contextlib.ExitStack):
         self.bar.close()
         seams().on_close(self, error)
         returns = self.result["eval_returns"]
+        best = self.best_checkpoint()
         result = self.result | {
+            "best_step": best and best.step,
+            "best_return": best and best.eval_return,
             "failure": self.result["failure"] or (type(error).__name__ if error else None),
             "eval_return_mean": float(np.mean(returns)) if returns else None,
             "env_steps": self.counters.step,
@@ -2852,6 +3141,7 @@ class Seams:
                 shared[name] = value
         return shared
 
+    def find_task_fault(self, run: Run, has_improved: bool) -> str | None: ...
     def on_open(self, run: Run) -> None: ...
     def on_row(self, row: Metrics) -> None: ...
     def on_save(self, run: Run) -> None: ...
@@ -2894,5 +3184,18 @@ def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
         return 1
 
 
+def print_traceback(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """Begin a traceback at its first line in the algorithm, if it has one."""
+    start = trace
+    while start and os.environ.get("JAX_TRACEBACK_FILTERING") != "off":
+        is_here = start.tb_frame.f_code.co_filename == __file__
+        if is_here and start.tb_lineno < train.__code__.co_firstlineno:
+            trace = start
+            break
+        start = start.tb_next
+    sys.__excepthook__(kind, error.with_traceback(trace), trace)
+
+
 if __name__ == "__main__":
+    sys.excepthook = print_traceback
     sys.exit(main(sys.argv[1:], LAUNCH_TIME))

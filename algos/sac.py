@@ -11,7 +11,9 @@ Departures from the paper:
 - Steps and updates come in bursts, with one update for two steps by default.
 - DeepMind Control, where no episode ends in a fall, has one critic and not two (Simba). Its target
   entropy falls as the budget is spent, and new steps are replayed more than old (2605.10236).
-- Tasks with goals add hindsight replay, and those with cameras DrQ. Each is a section to skip.
+- With --overlap, the next steps are taken during the updates, with the weights before them.
+- Tasks with goals add hindsight replay, those with cameras DrQ, and --dataset RLPD. Each of the
+  three is a section that you can skip.
 
     python sac.py --env-id CartpoleSwingup-v1 --time-budget 1m
     python sac.py --env-id WalkerWalk-v1 --time-budget 10m --run-dir runs/walker
@@ -75,7 +77,7 @@ from jax.flatten_util import ravel_pytree
 from tqdm import tqdm
 
 ALGORITHM = "sac"
-SUPPORTS = ("cameras", "devices")
+SUPPORTS = ("cameras", "devices", "datasets")
 INFO_KEYS: tuple[str, ...] = ()  # keys of the environment's `info` to put in `TimeStep.info`
 
 
@@ -92,7 +94,7 @@ class Settings:
     updates_per_step: Positive = 0.5  # critic updates for each step of an environment
     batch_size: Count = 128  # transitions in an update
     buffer_size: Count = 1_000_000  # steps that the replay buffer holds
-    recency_bias: Count = 1  # how many times as often its newest step is drawn as its oldest
+    recency_bias: Count = 1  # how much more often the newest step is sampled than the oldest
     learning_starts: Whole = 5000  # steps before the first update; a new agent acts at random
     learning_rate: Positive = 2e-3  # Adam's step size at the start
     policy_lr: Positive | None = None  # the actor's step size, if not --learning-rate
@@ -104,14 +106,14 @@ class Settings:
     policy_frequency: Count = 2  # policy delay: critic updates for each actor update
     alpha: Positive = 0.01  # the temperature, or its starting value when it is learned
     autotune: bool = True  # learn the temperature
-    target_entropy_scale: Number = 0.5  # aim at an entropy of minus this for each action
-    initial_entropy_scale: Number | None = None  # if given, the aim moves from this to that one
+    target_entropy_scale: Number = 0.5  # the target entropy is minus this per action dimension
+    initial_entropy_scale: Number | None = None  # if given, that scale starts at this value
     hidden_sizes: tuple[Count, ...] = (128, 128)  # layer widths of the actor, and of each critic
-    normalise_observations: bool = True  # by their running mean and deviation
+    normalise_observations: bool = True  # by their running mean and standard deviation
     reward_clip: Positive | None = None  # train on rewards within plus or minus this
     normalise_returns: bool = True  # scale rewards so that values lie within plus or minus 5
     noise_hold: Count = 64  # the most steps for which one draw of exploration noise is kept
-    num_critics: Count = 2  # the least of their values counts
+    num_critics: Count = 2  # critics; targets use the minimum of their values
     weight_decay: NonNegative = 0.1  # as in AdamW
     her_goals: Whole = 0  # relabelled goals for each real one; 4 where a task has goals
     image_shift: Whole = 4  # pixels by which an image may be moved before it is learned from
@@ -209,10 +211,13 @@ class Spaces(Protocol):
     actor_images: list[int]  # the images that the actor may see
     layout: dict[Any, slice]  # where each key of a Dict lies in the vector
     frames: int  # stacked along the last axis, the oldest first
-    action_size: int  # An action is a vector of indices, or of numbers whose bounds are -1 and 1.
-    action_choices: np.ndarray | None  # how many, for each index
+    grid_shape: tuple[int, ...] | None  # of one frame, if the vector is a small grid of cells
+    action_size: int  # An action is a vector: numbers whose bounds are -1 and 1, then indices.
+    continuous_size: int  # how many numbers
+    action_choices: np.ndarray | None  # how many choices each index has, if there are any indices
     bounded: np.ndarray  # which of the numbers have bounds
     action_space: Any  # the environment's own
+    mask_source: str | None  # where `TimeStep.action_mask` comes from, if there is one
     has_goals: bool  # whether `judge` can give the reward for another goal
     devices: int  # Each runs `iterate` on its share of the environments, which is its `num_envs`.
 
@@ -478,6 +483,7 @@ class Replay(NamedTuple):
     rows: Row
     position: Array  # where the next row goes
     filled: Array
+    logged: Replay | None = None  # --dataset's steps, as a full ring of one environment
 
     @property
     def capacity(self) -> int:
@@ -489,13 +495,14 @@ class Replay(NamedTuple):
         rows = jax.tree.map(lambda ring, part: ring.at[places].set(part), self.rows, new)
         filled = jnp.minimum(self.filled + count, self.capacity)
         position = (self.position + count) % self.capacity
-        return Replay(rows, position, filled)
+        return self._replace(rows=rows, position=position, filled=filled)
 
     def draw(self, settings: Settings, frames: int, size: int, key: Array) -> Windows:
         """Draw windows at random, from those that are complete and have all their frames."""
-        choices = (self.filled - settings.n_step - (frames - 1)) * settings.num_envs
+        num_envs = self.rows.valid.shape[1]
+        choices = jnp.maximum(self.filled - settings.n_step - (frames - 1), 1) * num_envs
         indices = draw_indices(choices, settings.recency_bias, size, key)
-        starts, envs = jnp.divmod(indices, settings.num_envs)
+        starts, envs = jnp.divmod(indices, num_envs)
         first = self.position - self.filled + (frames - 1) + starts
         offsets = jnp.arange(1 + settings.n_step)[:, None]
         places = (first + offsets) % self.capacity
@@ -808,7 +815,8 @@ def update_critics(
     )
     targets = optax.incremental_update(critics, agent.target_critics, settings.tau)
     agent = agent._replace(critics=critics, target_critics=targets)
-    metrics = {"loss/critic": value, "loss/mean_q": mean_q}
+    norm = optax.tree.norm(gradients)
+    metrics = {"loss/critic": value, "loss/mean_q": mean_q, "loss/grad_norm": norm}
     return learner._replace(agent=agent, critic_optimiser=optimiser), metrics
 
 
@@ -856,7 +864,8 @@ def update(
     delay = settings.policy_frequency
     policy_lr, q_lr = learning_rates(settings, progress)
     size = settings.batch_size // env.devices
-    samples = sample(settings, env, learner, delay * size, batch_key)
+    draw = sample if learner.replay.logged is None else sample_with_dataset
+    samples = draw(settings, env, learner, delay * size, batch_key)
     noises = jax.random.normal(noise_key, (delay + 1, size, env.action_size))
 
     for index in range(delay):
@@ -889,9 +898,10 @@ def learn(
     learner, metrics = repeat_if(should_update, rounds, one_round, learner)
     update_credit -= should_update * rounds * settings.policy_frequency
     metrics["train/updates"] = optax.tree.get(learner.critic_optimiser, "count")
-    if settings.overlap:
-        of_collect = dict(key=given.key, noise=given.noise, has_policy=given.has_policy)
-        learner = learner._replace(earlier_agent=given.agent, **of_collect)
+    metrics |= diagnostics(settings, env, learner, rollout)
+    if settings.overlap:  # The fields that `collect` changes stay as they were given.
+        learner = learner._replace(key=given.key, noise=given.noise, has_policy=given.has_policy)
+        learner = learner._replace(earlier_agent=given.agent)
     return learner._replace(updates_owed=update_credit), metrics | {"updated": should_update}
 
 
@@ -1120,7 +1130,77 @@ def patches(images: Array, size: int, stride: int) -> Array:
     return squares.reshape(*squares.shape[:3], -1)
 
 
+# ---- Learning from logged data as well (RLPD: Ball et al., 2023, arXiv 2302.02948) ---------------
+# Only with --dataset. jitrl calls add_dataset, and SAC calls sample_with_dataset.
+
+
+def add_dataset(settings: Settings, env: Simulator, learner: Learner, logged: Rollout) -> Learner:
+    """Keep logged steps, (time, 1), beside the replay buffer, and add them to the statistics."""
+    before, actions, steps = logged
+    rewards = clip_reward(settings, before.reward)
+    rows = Row(before.observation, rewards, before.terminated, before.valid, actions)
+    alone = learner._replace(discounted_return=jnp.zeros(1))
+    agent = update_statistics(settings, env, alone, rows, steps.valid).agent
+    rows = rows._replace(observation=env.newest_frame(rows.observation))
+    ring = Replay(rows, position=jnp.int32(0), filled=jnp.int32(len(actions)))
+    return learner._replace(agent=agent, replay=learner.replay._replace(logged=ring))
+
+
+def sample_with_dataset(
+    settings: Settings, env: Simulator, learner: Learner, size: int, key: Array
+) -> Batch:
+    """Draw half of the transitions from the replay buffer, and half evenly from the dataset."""
+    new_key, logged_key = jax.random.split(key)
+    new = sample(settings, env, learner, size - size // 2, new_key)
+    plain = dataclasses.replace(settings, recency_bias=1, her_goals=0)
+    dataset: Any = learner.replay.logged
+    logged = sample(plain, env, learner._replace(replay=dataset), size // 2, logged_key)
+    return jax.tree.map(lambda *halves: jnp.concatenate(halves), new, logged)
+
+
 # ---- Not part of the paper -----------------------------------------------------------------------
+def diagnostics(settings: Settings, env: Simulator, learner: Learner, rollout: Rollout) -> Metrics:
+    """Compare the values of recent steps with the returns that followed, in the task's units."""
+    agent = learner.agent
+    horizon = min(math.ceil(3 / (1.003 - settings.gamma)), learner.replay.capacity - env.frames)
+    recent = dataclasses.replace(settings, n_step=horizon, recency_bias=10**6, her_goals=0)
+    batch = sample(recent, env, learner, 32, learner.key)
+    first = encode(agent.critics, batch.observation)
+    last = encode(agent.critics, batch.next_observation)
+    last_policy = policy(settings, env, agent.actor, last)
+    values = q_values(settings, agent.critics, first, batch.action).min(axis=0)
+    tails = q_values(settings, agent.critics, last, jnp.tanh(last_policy.mean)).min(axis=0)
+    returns = batch.reward + batch.discount * tails
+
+    mean = partial(masked_mean, mask=batch.valid)
+    errors = values - returns
+    error_variance = mean((errors - mean(errors)) ** 2)
+    return_variance = mean((returns - mean(returns)) ** 2)
+    scale = agent.reward_scale.apply(jnp.ones(())) if agent.reward_scale else 1
+    return {
+        "loss/explained_variance": 1 - error_variance / (return_variance + 1e-12),
+        "train/value_error": mean(errors) / scale,
+        "train/discounted_return": mean(returns) / scale,
+        "train/action_std": jnp.exp(last_policy.log_std).mean(),
+        "train/saturated_actions": jnp.mean(abs(rollout.actions) > 0.99),
+    }
+
+
+def diagnose(settings: Settings, medians: Metrics) -> str | None:
+    """Name what is far out of range in a run that has ended, and say what to try."""
+    rate = max(medians.get("train/policy_lr", 0), medians.get("train/q_lr", 0))
+    if rate > 0.02:
+        return (
+            f"The learning rate looks too high: it was typically {rate:.2g}. Try a tenth of this "
+            "--learning-rate, or less."
+        )
+    if settings.normalise_returns and abs(medians.get("loss/mean_q", 0)) > 100:
+        return "The values were far beyond any real return. Try a lower --learning-rate or --gamma."
+    if medians.get("train/saturated_actions", 0) > 0.99:
+        return "Nearly all actions were at their bounds. Try a lower --target-entropy-scale."
+    return None
+
+
 def repeat_if(
     condition: Array, times: int, step: Callable, learner: Any
 ) -> tuple[Learner, Metrics]:
@@ -1129,6 +1209,8 @@ def repeat_if(
     A loop of fixed length spares a GPU from asking the host whether to go on. The replay buffer,
     which `step` only reads, stays outside the loop and the condition, where it could be copied.
     """
+    if jax.config.values["jax_disable_jit"] and not condition:
+        return learner, {}
     replay = learner.replay
     learner = learner._replace(replay=None)
 
@@ -1141,9 +1223,11 @@ def repeat_if(
         learner, metrics = jax.lax.scan(once, learner, length=times)
         return learner, jax.tree.map(lambda values: values[-1], metrics)
 
-    _, metric_shapes = jax.eval_shape(once, learner, None)
-    nothing = jax.tree.map(jnp.zeros_like, metric_shapes)
-    learner, metrics = jax.lax.cond(condition, repeat, lambda learner: (learner, nothing), learner)
+    def skip(learner: Learner) -> tuple[Learner, Metrics]:
+        _, metric_shapes = jax.eval_shape(once, learner, None)
+        return learner, jax.tree.map(jnp.zeros_like, metric_shapes)
+
+    learner, metrics = jax.lax.cond(condition, repeat, skip, learner)
     return learner._replace(replay=replay), metrics
 
 
@@ -1189,8 +1273,8 @@ def require_room(settings: Settings, env: Spaces, frame: Any, capacity: int) -> 
 # A preset applies when each word of its name is the run's environment id, family, backend or
 # device, or "goals" or "images" where it has those and "no-goals" or "no-images" where not, or
 # "hindsight" where its goals can safely be relabelled, or "long" where an episode may pass 100
-# steps, or "coarse" where a second has at most 20. Later presets beat earlier ones, and flags beat
-# them all.
+# steps, or "coarse" where a second has at most 20, or "dataset" with --dataset. Later presets beat
+# earlier ones, and flags beat them all.
 PRESETS: dict[str, dict[str, Any]] = {
     "classic_control": dict(total_timesteps=60_000),
     "mujoco": dict(buffer_size=500_000),  # With a million rows, Humanoid would take over 2 GB.
@@ -1256,6 +1340,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         initial_entropy_scale=None,
         target_entropy_scale=0.5,
     ),
+    "dataset": dict(updates_per_step=2.0),  # Logged data is there to spare new steps.
     # After FlashSAC, and not yet measured: few large updates, which a GPU makes almost for free.
     "gpu no-images no-goals": dict(batch_size=1024, hidden_sizes=(256, 256), learning_rate=1e-3),
     "envpool gpu no-images no-goals": dict(num_envs=64, overlap=True),
@@ -1362,11 +1447,29 @@ def jit(function: Callable, runs_once: bool = False, **options: Any) -> Any:
     return jax.jit(function, compiler_options=compiler_options, **options)
 
 
+def is_debugging() -> bool:
+    return jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]
+
+
+def debuggable(function: Callable) -> Callable:
+    """Honour JAX's debugging switches. After a NaN, repeat the call eagerly to find its line."""
+    compiled = jit(function)
+
+    def call(*inputs: Any) -> Any:
+        try:
+            return compiled(*inputs)
+        except FloatingPointError as error:
+            first_error = error
+        with jax.disable_jit():
+            function(*inputs)
+        raise first_error
+
+    return call
+
+
 def use_compilation_cache(most_bytes: int = 2**30) -> None:
     """Keep compiled programs on disk, unless JAX has a folder already. Drop the least used."""
-    warnings.filterwarnings(
-        "ignore", "Error .* persistent compilation cache"
-    )  # It costs only time.
+    warnings.filterwarnings("ignore", "Error .* persistent compilation cache")
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jitrl", "jax")
@@ -1390,6 +1493,9 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
     def whole(learner: Any, state: EnvState, progress: Array) -> tuple:
         learner, next_state, steps, metrics = iterate(flags, env, learner, state, progress)
         return learner, next_state, summarise(env, learner, state.last, steps, metrics)
+
+    if is_debugging():
+        return debuggable(whole)
 
     # An `iterate` that does more than `plain` is compiled as a whole, so that no edit is ignored.
     bytecode = operator.attrgetter("__code__.co_code", "__code__.co_names")
@@ -1629,8 +1735,9 @@ class RunFlags:
     action_repeat: Count = 1  # repeat each action and sum the rewards, within an episode
     seed: Whole = 1  # seed of the learner and of all environments
     device: Literal["auto", "cpu", "gpu"] = "auto"  # where the learner runs
-    total_timesteps: Whole | None = None  # step budget, in whole iterations; the preset's, or 1e6
-    time_budget: Seconds | None = None  # from launch, such as 90s or 2h; lifts the preset's steps
+    total_timesteps: Whole | None = None  # step budget; by default the preset's, or 1e6
+    time_budget: Seconds | None = None  # such as 90s or 2h from launch; replaces the preset's steps
+    target_return: Number | None = None  # stop when an evaluation reaches this return
     steps_given: tyro.conf.Suppress[bool] = False  # whether the user chose the step budget
     exp_name: str = ALGORITHM  # a name for the run
     run_dir: str | None = None  # the run's folder; by default a new one under runs/
@@ -1684,11 +1791,14 @@ def with_stored_settings(given: dict[str, Any]) -> dict[str, Any]:
     path = path or given.get("watch")
     if not path:
         return given
-    stored = read_flags(Path(path), is_resumed=bool(given.get("resume")))
+    is_resumed = bool(given.get("resume"))
+    stored = read_flags(
+        Path(path), is_resumed, any_algorithm=not is_resumed and "init_from" in given
+    )
     task = {"env_id", "env_backend", "env_kwargs"}
     inherited = set(vars(Flags())) - {"track"}  # The run may be someone else's.
     fixed = set(stored.tied_to_weights())
-    if given.get("resume"):
+    if is_resumed:
         fixed |= {*vars(Settings()), *task, "action_repeat", "train_max_episode_steps"}
         fixed |= {"seed", "exp_name", "run_dir", "init_from", "checkpoint"}
         fixed -= {name for name in getattr(stored, "may_turn_off", list)() if not given.get(name)}
@@ -1769,10 +1879,14 @@ def apply_presets(given: dict, chosen: dict, words: set[str], defaults: dict) ->
         settings["train_max_episode_steps"] = None
     settings |= chosen
     settings["steps_given"] = "total_timesteps" in given or chosen.get("steps_given", False)
+    if settings["target_return"] is not None and not settings["eval_every_steps"]:
+        settings["eval_every_steps"] = max((settings["total_timesteps"] or 10**6) // 20, 1)
     if given.get("time_budget") and not settings["steps_given"]:
         settings["total_timesteps"] = None
     flags = seams().Flags(**settings)
     require(flags.eval_episodes or not flags.watch, "There is nothing to show in 0 episodes.")
+    can_stop = flags.eval_episodes or flags.target_return is None
+    require(can_stop, "--target-return needs evaluations. Give --eval-episodes 1 or more.")
     flags.check()
     return flags
 
@@ -1867,6 +1981,7 @@ class EnvPool:
 
     frames = devices = 1
     has_goals = False
+    grid_shape = mask_source = None
     actor_inputs = slice(None)
     episode_keys = ("return", "length")  # what is logged of a report
     steps_per_call = 20  # in an evaluation
@@ -1887,7 +2002,7 @@ class EnvPool:
             options["max_episode_steps"] = flags.train_max_episode_steps
         try:
             is_settable = not {"num_envs", "seed", "batch_size"} & flags.env_kwargs.keys()
-            require(is_settable, "Leave batch_size out of --env-kwargs, and num_envs and seed")
+            require(is_settable, "Leave batch_size, num_envs and seed out of --env-kwargs")
             require("AutoReset" not in flags.env_id, "Drop -AutoReset from the id")
             self.envs = envpool.make_gymnasium(flags.env_id, **options)
             players = self.envs.config["max_num_players"]
@@ -1896,6 +2011,7 @@ class EnvPool:
             raise UsageError(f"Cannot make {flags.env_id} on envpool. {error}.") from error
         with jax.enable_x64(True):  # envpool copies float64 into whatever buffer it is handed.
             self.handle, _, _, self.xla_step = self.envs.xla()
+        self.compiled_evaluation: Callable | None = None
         self.action_space = self.envs.action_space
         limit = self.envs.config["max_episode_steps"]
         self.episode_limit = None if limit == 2**31 - 1 else limit
@@ -1921,6 +2037,7 @@ class EnvPool:
         actions = self.action_space
         self.action_size = math.prod(actions.shape)
         self.action_choices = np.array([actions.n]) if hasattr(actions, "n") else None
+        self.continuous_size = self.action_size if self.action_choices is None else 0
         self.bounded = np.ones(self.action_size, bool)
 
     def missing_feature(self) -> str | None:
@@ -2085,7 +2202,8 @@ class EnvPool:
         return {key: reports[key].mean() for key in self.episode_keys}
 
     def compile_evaluation(self, play: Callable) -> Callable:
-        return jit(play)
+        self.compiled_evaluation = self.compiled_evaluation or jit(play)
+        return self.compiled_evaluation
 
     def close(self) -> None:
         self.envs.close()
@@ -2161,8 +2279,8 @@ def play_steps(env: Any, agent: Any, state: EnvState, memory: Any, seeds: Array)
     return state, memory, (steps.game_over, steps.report, env.inspect(steps))
 
 
-def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[float], Metrics]:
-    """Return each episode's return, and the metrics. Both are empty if a signal arrives."""
+def play_episodes(flags: Flags, agent: Any, env: Any) -> list[Metrics]:
+    """Play an evaluation, and return each episode's report, or none if a signal arrives."""
     agent = jax.device_put(jax.device_get(agent))  # onto one device
     play = env.compile_evaluation(partial(play_steps, env))
     # Each environment plays a fixed share of the episodes, or short ones would be favoured.
@@ -2176,7 +2294,7 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
     next_message = time.monotonic() + 10
     while remaining.any():
         if STOP.requested:
-            return [], {}
+            return []
         if not is_playing.any():  # An environment whose episode was cut waits for this reset.
             state = env.reset(derive_seed(flags.seed, 0) + len(episodes))
             memory = fresh_memory(env.flags, env, len(remaining))
@@ -2199,8 +2317,29 @@ def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[fl
             next_message = time.monotonic() + 10
             bound = f"each of at most {longest:,} steps (--eval-max-episode-steps)"
             log(f"evaluating: {len(episodes)} of {flags.eval_episodes} episodes, {bound}")
+    return episodes
+
+
+def evaluate(flags: Flags, agent: Any, env: Any, step: int = 0) -> tuple[list[float], Metrics]:
+    """Return each episode's return, and the metrics. Both are empty if a signal arrives."""
+    episodes = play_episodes(flags, agent, env)
     returns = [episode["return"] for episode in episodes]
-    return returns, score_episodes(env, episodes, step)
+    return returns, score_episodes(env, episodes, step) if episodes else {}
+
+
+def untrained_returns(flags: Flags, agent: Any, env: Any, trained_length: float) -> list[float]:
+    """Play one episode in each environment. An untrained policy may never end it, so cut it."""
+    longest = min(longest_episode(flags, env), max(2000, round(2 * trained_length)))
+    count = env.flags.num_envs
+    flags = dataclasses.replace(flags, eval_episodes=count, eval_max_episode_steps=longest)
+    episodes = play_episodes(flags, agent, env)
+    return [episode["return"] for episode in episodes]
+
+
+def is_clearly_better(returns: list[float], others: list[float]) -> bool:
+    """Tell whether one mean is above another by over two standard errors."""
+    variance = np.var(returns) / len(returns) + np.var(others) / len(others)
+    return bool(np.mean(returns) - np.mean(others) > 2 * math.sqrt(variance))
 
 
 def score_episodes(env: Any, episodes: list[Metrics], step: int) -> Metrics:
@@ -2267,13 +2406,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return {}
 
 
-def read_flags(folder: Path, is_resumed: bool = False) -> Flags:
+def read_flags(folder: Path, is_resumed: bool = False, any_algorithm: bool = False) -> Flags:
     """Read a run's settings. Unless it is resumed, those that only its own file has are dropped."""
     config = read_json(folder / "config.json")
     has_settings = isinstance(config.get("settings"), dict)
     is_sound = has_settings and {"algorithm", "format"} <= config.keys()
     require(is_sound, f"{folder} holds no run: its config.json is missing or damaged.")
-    require(config["algorithm"] == ALGORITHM, f"Use {config['algorithm']}.py for {folder}.")
+    is_ours = any_algorithm or config["algorithm"] == ALGORITHM
+    require(is_ours, f"Use {config['algorithm']}.py for {folder}.")
     require(config["format"] == FORMAT, f"{folder} has a newer format. Upgrade this file.")
     stored = LEGACY | seams().read_settings(folder, config) | {"resume": None}
     known = vars(seams().Flags()).keys() & stored.keys()
@@ -2351,42 +2491,82 @@ def probe_actions(flags: Flags, env: Any, agent: Any, observations: Any) -> Arra
         return policy_step(flags, env, agent, None, observations)[0]
 
 
-def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional: dict) -> Any:
-    """Load the first sound checkpoint as a tree like `template`, if it acts as in training."""
+def read_first_sound(folder: Path, paths: list[Path], env: Any) -> tuple[dict[str, Any], Counters]:
     checkpoints = map(read_checkpoint, paths)
     checkpoint: Any = next(filter(None, checkpoints), None)
-    require(checkpoint, f"{folder} has no older checkpoint. Restore the damaged, or delete it.")
-    arrays = arrays_by_path(optional) | seams().on_load(folder, *checkpoint, env)
+    require(checkpoint, f"{folder} has no intact checkpoint. Restore one, or delete the run.")
+    arrays, counters = checkpoint
+    return seams().on_load(folder, arrays, counters, env), counters
+
+
+def fill_tree(template: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
+    leaves = [jnp.array(arrays[name]) for name in arrays_by_path(template)]
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def acts_as_in_training(folder: Path, arrays: dict[str, Any], env: Any, agent: Any) -> bool:
+    """Repeat a checkpoint's probe. Rounding moves a number a little, and can tip a rare choice."""
+    expected = arrays.get("probe/actions")
+    if expected is None:
+        return True
+    (observations,) = fill_tree({"probe/observations": env.zeros(())}, arrays).values()
+    flags = read_flags(folder, any_algorithm=True)
+    probe = jit(partial(probe_actions, flags, env), runs_once=True)
+    errors = abs(np.asarray(probe(agent, observations)) - expected)
+    tolerance = 2e-4 + 0.005 * abs(expected).max() if env.continuous_size else 0
+    return np.mean(errors <= tolerance) > 0.99
+
+
+def restore(folder: Path, paths: list[Path], env: Any, template: dict, optional: dict) -> Any:
+    """Load the first sound checkpoint as a tree like `template`, if it acts as in training."""
+    arrays, counters = read_first_sound(folder, paths, env)
+    arrays = arrays_by_path(optional) | arrays
     advice = f"{OTHER_FILE}, {folder}/script.py."
-
-    def fill(template: dict[str, Any]) -> dict[str, Any]:
-        leaves = [jnp.array(arrays[name]) for name in arrays_by_path(template)]
-        return jax.tree.unflatten(jax.tree.structure(template), leaves)
-
     for name, like in arrays_by_path(template).items():
         fits = name in arrays and arrays[name].shape == like.shape
         require(fits, f"{folder} does not fit this network: no {name} of {like.shape}. {advice}")
-    restored = fill(template)
-    expected = arrays.get("probe/actions")
-    if expected is not None:
-        (observations,) = fill({"probe/observations": env.zeros(())}).values()
-        probe = jit(partial(probe_actions, read_flags(folder), env), runs_once=True)
-        actions = np.asarray(probe(restored["agent"], observations))
-        errors = abs(actions - expected)
-        # Rounding moves a number a little, and can tip a rare choice between near equals.
-        tolerance = 2e-4 + 0.005 * abs(expected).max() if env.action_choices is None else 0
-        is_same = np.mean(errors <= tolerance) > 0.99
-        require(is_same, f"This file acts differently from the run in {folder}. {advice}")
-    return restored, checkpoint[1]
+    restored = fill_tree(template, arrays)
+    is_same = acts_as_in_training(folder, arrays, env, restored["agent"])
+    require(is_same, f"This file acts differently from the run in {folder}. {advice}")
+    return restored, counters
+
+
+def chosen_checkpoints(folder: Path, flags: Flags) -> list[Path]:
+    best = list(folder.glob("checkpoints/best.npz"))
+    paths = best if flags.checkpoint == "best" else list_checkpoints(folder)
+    require(paths, f"{folder} has no {flags.checkpoint} checkpoint yet. Use --resume to train.")
+    return paths
 
 
 def load_agent(folder: Path, flags: Flags, env: Any) -> tuple[Any, Counters]:
-    best = list(folder.glob("checkpoints/best.npz"))
-    paths = best if flags.checkpoint == "best" else list_checkpoints(folder)
-    require(paths, f"{folder} has no {flags.checkpoint} checkpoint yet. Train on with --resume.")
+    paths = chosen_checkpoints(folder, flags)
     template = jax.eval_shape(lambda: init_agent(flags, env, jax.random.PRNGKey(0)))
     restored, counters = restore(folder, paths, env, {"agent": template}, optional={})
     return restored["agent"], counters
+
+
+def load_matching_parts(folder: Path, flags: Flags, env: Any, untrained: Any) -> Any:
+    """Load the arrays of a run's agent that have the same name and shape here. Name the rest."""
+    arrays, _ = read_first_sound(folder, chosen_checkpoints(folder, flags), env)
+    own = arrays_by_path({"agent": untrained})
+    stored = {name: arrays[name] for name in arrays if name.split("/")[0] == "agent"}
+    matching = [name for name in own if name in stored and stored[name].shape == own[name].shape]
+    loaded = {name: stored[name] for name in matching}
+    advice = f"{OTHER_FILE}, {folder}/script.py."
+    is_most = 2 * optax.tree.size(loaded) > optax.tree.size(stored)
+    require(is_most, f"{folder} does not fit this network: most of its weights differ. {advice}")
+
+    agent = fill_tree({"agent": untrained}, own | loaded)["agent"]
+    new = ", ".join(sorted(own.keys() - loaded.keys()))
+    unused = ", ".join(sorted(stored.keys() - loaded.keys()))
+    is_same = acts_as_in_training(folder, arrays, env, agent)
+    require(is_same or new, f"This file acts differently from the run in {folder}. {advice}")
+    if new:
+        effect = "acts as that run did" if is_same else "acts differently from that run"
+        log(f"Not loaded from {folder}, and so untrained: {new}. The policy {effect}.")
+    if unused:
+        log(f"Not loaded from {folder}, since this file has no place for it: {unused}.")
+    return agent
 
 
 def write_rows(file: Any, buffer: Any) -> None:
@@ -2407,6 +2587,8 @@ def write_rows(file: Any, buffer: Any) -> None:
 
 
 def write_replay(path: Path, replay: Any, counters: Counters) -> None:
+    if hasattr(replay, "logged"):  # A dataset is read from its own file again.
+        replay = replay._replace(logged=None)
     arrays = arrays_by_path({"progress": np.array(json.dumps(vars(counters))), "replay": replay})
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, buffer in arrays.items():
@@ -2432,6 +2614,8 @@ def load_replay(folder: Path, empty: Any, step: int) -> Any:
         return whole.reshape(buffer.shape)
 
     def refill(name: str, buffer: Array) -> Array:
+        if name.startswith("replay/logged/"):
+            return buffer
         with np.load(path) as archive, archive.zip.open(f"{name}.npy") as file:
             np.lib.format.read_magic(file)
             shape, _, _ = np.lib.format.read_array_header_1_0(file)
@@ -2545,6 +2729,14 @@ class Logger:
                 self.wandb.log(row)
         seams().on_row(dict(row))
 
+    def medians(self) -> Metrics:
+        """Compute each metric's median over the run."""
+        columns: dict[str, list[float]] = {}
+        for line in self.path.read_bytes().splitlines():
+            for name, value in json.loads(line).items():
+                columns.setdefault(name, []).append(value)
+        return {name: float(np.median(values)) for name, values in columns.items()}
+
     def close(self, exit_status: int) -> None:
         self.events.close()
         if self.wandb:
@@ -2557,7 +2749,7 @@ def warn_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log(f"warning: {what} failed ({error!r}). The run goes on without it.", sys.stderr)
+        log(f"warning: {what} failed ({error!r}). The run continues without it.", sys.stderr)
 
 
 def hash_loaded_modules() -> dict[str, str]:
@@ -2617,9 +2809,12 @@ class Run(contextlib.ExitStack):
         self.remarks: list[str] = []  # on what makes its score mean less, for a report
         self.start_up = 0.0  # seconds from the launch to the first step, where schedules begin
         self.ended_early = False
+        self.has_reached_target = False
+        self.evaluation_return: float | None = None  # the latest
         self.summary: Any = None  # of the last iteration
         self.update_metrics: Metrics = {}  # of the last iteration that updated the learner
         self.result: Metrics = {"status": "failed", "failure": None, "eval_returns": []}
+        self.result |= dict.fromkeys(["untrained_return", "diagnosis", "reached_target"])
 
     def lock(self) -> None:
         names = {path.name for path in self.folder.glob("*") if path.suffix != ".partial"}
@@ -2630,7 +2825,7 @@ class Run(contextlib.ExitStack):
             lock = self.enter_context((self.folder / ".lock").open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            raise UsageError(f"Another process has {self.name}.") from error
+            raise UsageError(f"Another process is using {self.name}.") from error
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise UsageError(f"Cannot use {self.name} ({error}). Change --run-dir.") from error
         if sys.platform == "linux":  # From now on, the run follows its folder if that is moved.
@@ -2644,11 +2839,14 @@ class Run(contextlib.ExitStack):
         self.env = env
         self.episodes = dict.fromkeys(env.episode_keys, np.zeros(0))  # the last 100
         self.probe = jit(partial(probe_actions, flags, env), runs_once=True)
-        agent = None
+        seed = derive_seed(flags.seed, 1)
+        untrained = agent = None
         if flags.init_from and not list_checkpoints(folder):
-            agent, _ = load_agent(Path(flags.init_from), flags, env)
-        init = seams().compile_init(flags, env)
-        learner = init(derive_seed(flags.seed, 1), agent)
+            init = jit(partial(init_agent, flags, env), runs_once=True)
+            untrained = init(jax.random.PRNGKey(seed))
+            agent = load_matching_parts(Path(flags.init_from), flags, env, untrained)
+        learner = seams().compile_init(flags, env)(seed, agent)
+        self.untrained_agent = jax.tree.map(np.array, learner.agent if agent is None else untrained)
         self.lock()
         paths = list_checkpoints(folder)
         if paths:
@@ -2671,7 +2869,7 @@ class Run(contextlib.ExitStack):
 
     def fraction_at(self, step: int, seconds: float) -> float:
         """Measure the step budget and the time budget, and return whichever is further spent."""
-        fractions = [float(self.ended_early)]
+        fractions = [float(self.ended_early or self.has_reached_target)]
         if self.flags.total_timesteps is not None:
             span = (0, self.flags.total_timesteps)
             fractions.append(np.interp(step, span, (0, 1)))
@@ -2688,8 +2886,15 @@ class Run(contextlib.ExitStack):
         result = read_json(self.folder / "result.json")
         ending = (result.get("status"), result.get("env_steps"))
         is_scored = result.get("eval_returns") or not self.flags.eval_episodes
-        if is_scored and ending == ("finished", self.first_step) and self.fraction_used() >= 1:
-            log(f"{self.name} is finished. To train on, raise --total-timesteps or --time-budget.")
+        if not is_scored or ending != ("finished", self.first_step):
+            return False
+        if self.fraction_used() >= 1:
+            log(f"{self.name} is finished. To continue, raise --total-timesteps or --time-budget.")
+            return True
+        target = self.flags.target_return
+        reached = result.get("reached_target")
+        if target is not None and reached is not None and target <= reached:
+            log(f"{self.name} is finished. To continue, raise --target-return or set it to None.")
             return True
         return False
 
@@ -2816,10 +3021,12 @@ class Run(contextlib.ExitStack):
         gain = self.fraction_at(step + steps, self.counters.seconds + self.pace) - progress
         iterations_left = (1 - progress) / (gain or 1)
         left = tqdm.format_interval(self.pace * iterations_left)
-        returns = self.episodes["return"]
+        returns = self.episodes["return"][-max(self.flags.num_envs, 10) :]
         score = f"return {returns.mean():.1f}" if returns.size else "no episode yet"
         if returns.size and self.flags.train_max_episode_steps:
             score += f" in episodes cut at {self.flags.train_max_episode_steps} steps"
+        if self.evaluation_return is not None:
+            score += f"  evaluation {self.evaluation_return:.1f}"
         text = f"step {step:,}  {steps / self.pace:,.0f} steps/s  {score}  {left} left"
         if self.bar.disable:
             log(f"{progress:4.0%}  {text}")
@@ -2831,21 +3038,79 @@ class Run(contextlib.ExitStack):
         is_due = self.flags.eval_episodes > 0 and self.has_just_passed(self.flags.eval_every_steps)
         return is_due and not STOP.requested and self.fraction_used() < 1
 
-    def evaluate(self, learner: Any) -> tuple[list[float], Metrics]:
-        """Score the agent, log the score, and keep a checkpoint if it is the best so far."""
+    def best_checkpoint(self) -> Counters | None:
+        stored = map(read_checkpoint, self.folder.glob("checkpoints/best.npz"))
+        return next((counters for _, counters in filter(None, stored)), None)
+
+    def record_evaluation(self, learner: Any, metrics: Metrics) -> None:
+        """Log a score, and keep a checkpoint if it is the best so far."""
+        self.evaluation_return = score = metrics["eval/return"]
+        if not self.has_reached_target:  # Otherwise the row has this from the last evaluation.
+            metrics = metrics | {"train/eval_seconds": self.counters.eval_seconds}
+        self.logger.write(self.counters, metrics)
+        best = self.best_checkpoint()
+        if not best or best.eval_return is None or score > best.eval_return:
+            self.write_learner("best", learner, score)
+
+    @contextlib.contextmanager
+    def evaluating(self, flags: Flags) -> Iterator[Any]:
+        """Open the evaluation environment, and count the time until it is closed."""
         started = time.monotonic()
-        with contextlib.closing(seams().make_evaluation_env(self.flags, self)) as env:
-            returns, metrics = evaluate(self.flags, learner.agent, env, self.counters.step)
-        if returns:
-            earlier = {"train/eval_seconds": self.counters.eval_seconds}
-            self.logger.write(self.counters, metrics | earlier)
-            stored = map(read_checkpoint, self.folder.glob("checkpoints/best.npz"))
-            scores = [counters.eval_return for _, counters in filter(None, stored)]
-            if all(score is None or metrics["eval/return"] > score for score in scores):
-                self.write_learner("best", learner, metrics["eval/return"])
+        with contextlib.closing(seams().make_evaluation_env(flags, self)) as env:
+            yield env
         self.counters.eval_seconds += time.monotonic() - started
         self.leave_out(time.monotonic() - started)
-        return returns, metrics
+
+    def evaluate(self, learner: Any) -> None:
+        """Score the agent during training, and end that if it has reached --target-return."""
+        target = self.flags.target_return
+        with self.evaluating(self.flags) as env:
+            returns, metrics = evaluate(self.flags, learner.agent, env, self.counters.step)
+            is_reached = bool(returns) and target is not None and metrics["eval/return"] >= target
+            if is_reached:
+                metrics["eval/return_at_target"] = metrics["eval/return"]
+                log(f"That reaches the target of {target:g}. The final score uses new episodes.")
+            if returns:
+                self.record_evaluation(learner, metrics)
+            self.has_reached_target = is_reached
+
+    def score(self, learner: Any) -> None:
+        """Score the final agent, and compare it with the untrained one."""
+        flags = self.flags
+        if self.has_reached_target:  # The episodes that stopped the run may have been lucky.
+            flags = dataclasses.replace(flags, seed=derive_seed(flags.seed, 3))
+            self.result["reached_target"] = flags.target_return
+        untrained: list[float] = []
+        with self.evaluating(flags) as env:
+            returns, metrics = evaluate(flags, learner.agent, env, self.counters.step)
+            self.result["eval_returns"] = returns
+            self.result["eval_cut_episodes"] = metrics.get("eval/cut_episodes", 0)
+            self.result["eval_cut_at_length"] = metrics.get("eval/cut_at_length")
+            if returns:
+                self.record_evaluation(learner, metrics)
+                with warn_on_error("Scoring the untrained policy"):
+                    length = metrics["eval/length"]
+                    untrained = untrained_returns(flags, self.untrained_agent, env, length)
+        if untrained and (best := self.best_checkpoint()):
+            self.result["untrained_return"] = before = float(np.mean(untrained))
+            log(
+                f"The untrained policy scored {before:.1f}. The best checkpoint scored "
+                f"{best.eval_return:.1f}, at step {best.step:,}."
+            )
+            if self.counters.step >= 1000:  # Less is a smoke test.
+                self.diagnose(has_improved=is_clearly_better(returns, untrained))
+
+    def diagnose(self, has_improved: bool) -> None:
+        """Say in one line what seems to have gone wrong, if anything has, and what to try."""
+        cause = seams().find_task_fault(self, has_improved)
+        if not cause and "diagnose" in globals():
+            cause = globals()["diagnose"](self.flags, self.logger.medians())
+        if not has_improved:
+            advice = "Train for longer, and check that good actions earn more reward."
+            cause = f"The final policy is no better than the untrained one. {cause or advice}"
+        if cause:
+            self.result["diagnosis"] = cause
+            log(cause)
 
     def leave_out(self, seconds: float) -> None:
         """Keep time that no iteration took out of the rate of steps. It stays in the budget."""
@@ -2882,10 +3147,10 @@ class Run(contextlib.ExitStack):
         step = self.counters.step
         if step > self.logged_step:
             self.log_training()
-        is_spent = self.fraction_used() >= 1 and not self.ended_early
-        is_untrained = (
-            is_spent and self.flags.total_timesteps != 0 and not self.counters.has_updated
-        )
+        has_stopped_early = self.ended_early or self.has_reached_target
+        is_spent = self.fraction_used() >= 1 and not has_stopped_early
+        was_to_train = self.flags.total_timesteps != 0
+        is_untrained = is_spent and was_to_train and not self.counters.has_updated
         if step or not is_untrained:
             self.save(learner)
         if is_untrained:
@@ -2893,9 +3158,7 @@ class Run(contextlib.ExitStack):
             budget = "--total-timesteps" if self.fraction_at(step, -1) >= 1 else "--time-budget"
             raise RunError(f"The budget was over before the first update. Raise {budget}.")
         if self.flags.eval_episodes and not STOP.requested:
-            self.result["eval_returns"], metrics = self.evaluate(learner)
-            self.result["eval_cut_episodes"] = metrics.get("eval/cut_episodes", 0)
-            self.result["eval_cut_at_length"] = metrics.get("eval/cut_at_length")
+            self.score(learner)
         if self.result["eval_returns"] or not STOP.requested:
             self.result["status"] = "finished"
             STOP.exit_status = 0  # A signal that came this late has stopped nothing.
@@ -2908,7 +3171,10 @@ class Run(contextlib.ExitStack):
         self.bar.close()
         seams().on_close(self, error)
         returns = self.result["eval_returns"]
+        best = self.best_checkpoint()
         result = self.result | {
+            "best_step": best and best.step,
+            "best_return": best and best.eval_return,
             "failure": self.result["failure"] or (type(error).__name__ if error else None),
             "eval_return_mean": float(np.mean(returns)) if returns else None,
             "env_steps": self.counters.step,
@@ -2956,6 +3222,7 @@ class Seams:
                 shared[name] = value
         return shared
 
+    def find_task_fault(self, run: Run, has_improved: bool) -> str | None: ...
     def on_open(self, run: Run) -> None: ...
     def on_row(self, row: Metrics) -> None: ...
     def on_save(self, run: Run) -> None: ...
@@ -2998,5 +3265,18 @@ def main(arguments: Sequence[str], launch_time: float | None = None) -> int:
         return 1
 
 
+def print_traceback(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """Begin a traceback at its first line in the algorithm, if it has one."""
+    start = trace
+    while start and os.environ.get("JAX_TRACEBACK_FILTERING") != "off":
+        is_here = start.tb_frame.f_code.co_filename == __file__
+        if is_here and start.tb_lineno < train.__code__.co_firstlineno:
+            trace = start
+            break
+        start = start.tb_next
+    sys.__excepthook__(kind, error.with_traceback(trace), trace)
+
+
 if __name__ == "__main__":
+    sys.excepthook = print_traceback
     sys.exit(main(sys.argv[1:], LAUNCH_TIME))

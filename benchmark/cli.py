@@ -39,10 +39,10 @@ COMMANDS = [
     Command(tune, add_tune_flags, "search for better settings with Optuna", PASSED_ON),
     Command(evaluate, add_evaluate_flags, "score finished runs under other conditions", CONDITIONS),
     Command(export, add_export_flags, "write a run's policy as an ONNX file"),
-    Command(bundle, add_bundle_flags, "give a copy of an algorithm file today's core"),
-    Command(gpu, add_gpu_flags, "measure a GPU from end to end, into a table", PASSED_ON),
+    Command(bundle, add_bundle_flags, "update the core in a copy of an algorithm file"),
+    Command(gpu, add_gpu_flags, "benchmark a GPU and write the results as tables", PASSED_ON),
     Command(throughput, add_throughput_flags, "time the simulator and the learners", PASSED_ON),
-    Command(speed, add_speed_flags, "time all that users call, beside the peers"),
+    Command(speed, add_speed_flags, "time training, policies and commands against peers"),
     Command(scenarios, add_scenarios_flags, "generate procedural driving scenarios"),
 ]
 

@@ -53,4 +53,4 @@ def warn_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        warn(f"{what} failed ({error!r}). The run goes on without it.")
+        warn(f"{what} failed ({error!r}). The run continues without it.")

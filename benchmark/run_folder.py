@@ -23,6 +23,8 @@ INCIDENTAL = {
     "render",
     "render_fps",
     "capture_video",
+    "video_format",
+    "dataset",  # That is where it lies. `dataset_hash` is what it holds.
     "track",
     "wandb_project_name",
     "wandb_entity",

@@ -38,7 +38,7 @@ def parse_whole(text: str) -> int:
     else:
         number = float(text)
     if not float(number).is_integer() or re.fullmatch(r"\d+\.\d{3}", text):
-        raise ValueError(f"{text} is no whole number")
+        raise ValueError(f"{text} is not a whole number")
     return int(number)
 
 

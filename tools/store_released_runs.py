@@ -25,6 +25,7 @@ RUNS = {
     "ppo": f"ppo {PENDULUM}",
     "dppo": f"dppo {PENDULUM} --num-quantiles 4 --risk-measure wang --risk-range -1 1",
     "sac": f"sac {PENDULUM} {REPLAY}",
+    "dqn": f"dqn --env-id CartPole-v1 {REPLAY}",
     "dict": f"ppo --env-id tiny_envs:Spaces-v0 {NESTED}",
     "recurrent": f"ppo_recurrent {PENDULUM} --memory-size 4 --num-minibatches 2",
     "masked": "ppo --env-id rich_envs:Gate",

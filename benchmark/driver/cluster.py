@@ -180,7 +180,7 @@ class Cluster:
 
     def __init__(self, address: str, jobs: int | None, cores: int, gpus: float) -> None:
         require(address != "local", "--ray-address must name a cluster that is already running.")
-        require(gpus <= 1 or gpus % 1 == 0, "--gpus-per-run is a fraction of one, or whole.")
+        require(gpus <= 1 or gpus % 1 == 0, "--gpus-per-run must be below 1, or a whole number.")
         try:
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:

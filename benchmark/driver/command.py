@@ -20,21 +20,52 @@ def flags_for_every_run(options: argparse.Namespace, other_flags: list[str]) -> 
 
 def add_machine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--jobs", type=count, metavar="N", help="at a time: 1, on Ray all that fit, on Slurm 100")
-    add("--seeds-per-process", type=count, default=1, metavar="N", help="as one program, on JAX")
+    add(
+        "--jobs",
+        type=count,
+        metavar="N",
+        help="runs at a time (default: 1; on Ray all that fit; on Slurm 100)",
+    )
+    add(
+        "--seeds-per-process",
+        type=count,
+        default=1,
+        metavar="N",
+        help="seeds to train in one program, on a JAX environment",
+    )
     add("--hang-timeout", type=duration, default="10m", metavar="TIME", help="of silence (10m)")
     add("--ray-address", metavar="ADDRESS", help="run on this existing Ray cluster")
     add("--slurm-partition", metavar="NAME", help="run as Slurm jobs, on a shared disk")
-    add("--slurm-time", type=duration, metavar="TIME", help="of a job, which is requeued (1h)")
-    add("--cores-per-run", type=count, metavar="N", help="on Ray or Slurm (2)")
-    add("--gpus-per-run", type=float, metavar="X", help="on Ray, where it may be 0.5, or Slurm (0)")
-    add("--memory-per-run", type=gigabytes, metavar="SIZE", help="on Slurm, such as 16G (4G)")
+    add(
+        "--slurm-time",
+        type=duration,
+        metavar="TIME",
+        help="time limit of a job, after which it is requeued (default: 1h)",
+    )
+    add(
+        "--cores-per-run",
+        type=count,
+        metavar="N",
+        help="cores per run on Ray or Slurm (default: 2)",
+    )
+    add(
+        "--gpus-per-run",
+        type=float,
+        metavar="X",
+        help="GPUs per run on Slurm, or a fraction on Ray (default: 0)",
+    )
+    add(
+        "--memory-per-run",
+        type=gigabytes,
+        metavar="SIZE",
+        help="memory per run on Slurm, such as 16G (default: 4G)",
+    )
 
 
 def choose_slurm(options: argparse.Namespace) -> Machines:
     gpus = options.gpus_per_run or 0
     require(not options.ray_address, "Give --ray-address or --slurm-partition, and not both.")
-    require(gpus % 1 == 0, "On Slurm, --gpus-per-run is a whole number.")
+    require(gpus % 1 == 0, "On Slurm, --gpus-per-run must be a whole number.")
     require_extra("submitit", "slurm")
     from .slurm import Request, Slurm
 
@@ -73,12 +104,17 @@ def choose_machines(options: argparse.Namespace) -> Machines:
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--suite", help=f"a TOML file, or one of {', '.join(SHIPPED_SUITES)}; flags override it")
-    add("--algorithms", nargs="+", metavar="NAME", help="one of ours, a peer or a script's path")
+    add(
+        "--algorithms",
+        nargs="+",
+        metavar="NAME",
+        help="names of built-in algorithms or peers, or paths of scripts",
+    )
     add("--env-ids", nargs="+", metavar="ID", help="environments")
     add("--seeds", nargs="+", type=int, metavar="N", help="by default, 1")
-    add("--time-budget", metavar="TIME", help="for each run, such as 90s, 10m or 2h")
+    add("--time-budget", metavar="TIME", help="time limit of each run, such as 90s, 10m or 2h")
     add("--total-timesteps", metavar="N", help="for each run")
-    add("--out", type=Path, metavar="DIR", help="by default runs/SUITE, or runs/grid")
+    add("--out", type=Path, metavar="DIR", help="output folder (default: runs/SUITE or runs/grid)")
     add("--dry-run", action="store_true", help="check everything, list the runs and stop")
     add("--track", action="store_true", help="log to W&B, grouped and tagged")
     add_machine_flags(parser)

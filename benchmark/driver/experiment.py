@@ -64,7 +64,7 @@ def combine(layers: list[Flags], ask_type: AskType) -> Sweeps:
             require(name not in DRIVER_FLAGS, f"The driver sets {as_flag(name)} itself.")
             require(
                 name not in SUITE_KEYS,
-                f"{name} is no flag. Put it above the suite's first [table].",
+                f"{name} is not a flag. Put it above the suite's first [table].",
             )
             values = choices(name, value, ask_type)
             earlier = sweeps.get(name, [])

@@ -52,7 +52,9 @@ def claim(out: Path) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            raise UsageError(f"Another driver is at work in {out}. Stop it first.") from error
+            raise UsageError(
+                f"Another jitrl command is running in {out}. Stop it first."
+            ) from error
         yield
 
 

@@ -82,7 +82,7 @@ def choose_version(out: Path, experiment: Experiment, current: Version) -> Versi
         return dataclasses.replace(current, is_upgrade=True)
 
     kept = kept_path(out, earlier["file"], earlier["script_sha256"])
-    refusal = f"{folder} was run with another script than today's {current.source}."
+    refusal = f"{folder} was run with a different version of {current.source}."
     if not kept.is_file():
         raise UsageError(f"{refusal} Give another --out.")
     identity = own_identity(current.content)

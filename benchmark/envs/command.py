@@ -9,7 +9,7 @@ from ..errors import require
 
 def add_scenarios_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--count", type=count, default=64, metavar="N", help="how many the folder should hold (64)")
+    add("--count", type=count, default=64, metavar="N", help="number of scenarios (default: 64)")
     add("--out", type=Path, metavar="DIR", help="by default the cache that the driving suite reads")
 
 

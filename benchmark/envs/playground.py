@@ -98,7 +98,9 @@ class Task(Episodes):
             require(":" in choice, "a randomiser is named as module:function")
             randomiser = pkgutil.resolve_name(choice)
             takes = list(inspect.signature(randomiser).parameters)
-            require(takes[:1] == ["model"], f"{choice} is no randomiser: those take (model, rng)")
+            require(
+                takes[:1] == ["model"], f"{choice} is not a randomiser, which takes (model, rng)"
+            )
             return randomiser
         for field, ends in (choice or {}).items():
             is_field = isinstance(getattr(self.raw.mjx_model, field, None), Array)

@@ -16,12 +16,13 @@ from ..literals import from_stored
 from .envpool_adapter import EnvpoolVecEnv
 from .gymnasium_adapter import GymnasiumVecEnv
 from .record import PeerRecord, moving_clip
-from .settings import BaselinesFlags, PPOFlags
+from .settings import BaselinesFlags, DQNFlags, PPOFlags
 
 RECENT_EPISODES = 100
 TORCH_ACTIVATIONS = {"tanh": "Tanh", "relu": "ReLU", "elu": "ELU", "silu": "SiLU"}
 TRAINING_SEEDS = 1
 EVALUATION_SEEDS = 0
+FRESH_SEEDS = 3  # for the final score of a run that an evaluation has stopped
 
 
 def make_env(flags: BaselinesFlags, size: int, purpose: int) -> EnvpoolVecEnv | GymnasiumVecEnv:
@@ -123,7 +124,8 @@ class Training(BaseCallback):
     def evaluate(self) -> list[float]:
         """Deterministic actions, with a fixed quota of episodes for each environment."""
         flags = self.flags
-        env = make_env(flags, min(flags.eval_num_envs, flags.eval_episodes), EVALUATION_SEEDS)
+        purpose = FRESH_SEEDS if self.record.has_reached_target else EVALUATION_SEEDS
+        env = make_env(flags, min(flags.eval_num_envs, flags.eval_episodes), purpose)
         quota = np.bincount(np.arange(flags.eval_episodes) % env.num_envs)
         returns = []
         observation: Any = env.reset()
@@ -150,6 +152,8 @@ def train(flags: BaselinesFlags, model: str, record: PeerRecord) -> int:
     torch.set_num_threads(flags.torch_threads)
     training = Training(flags, model, record)
     learner: Any = training.model
-    learner.learn(10**15, callback=training, log_interval=None)
+    # DQN's exploration follows this number. For the others, the callback keeps the budget.
+    steps = flags.total_timesteps if isinstance(flags, DQNFlags) else 10**15
+    learner.learn(steps, callback=training, log_interval=None)
     returns = training.log(with_evaluation=True)
     return record.finish(float(np.mean(returns)) if returns else None, returns)

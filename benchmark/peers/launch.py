@@ -47,6 +47,9 @@ TASK_LIBRARIES = {  # by backend: those whose versions a report compares, if the
 def read_flags(name: str, kind: type[Shared]) -> Any:
     flags = parse_flags(kind, f"The flags of {name}.")
     flags = dataclasses.replace(flags, exp_name=flags.exp_name or name)
+    if flags.target_return is not None and not flags.eval_every_steps:  # as ours does
+        every = max((flags.total_timesteps or 10**6) // 20, 1)
+        flags = dataclasses.replace(flags, eval_every_steps=every)
     flags.model_arguments()  # It refuses what does not fit together.
     if flags.total_timesteps is None and flags.time_budget is None:
         return dataclasses.replace(flags, total_timesteps=1_000_000)

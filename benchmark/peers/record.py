@@ -29,6 +29,7 @@ class PeerRecord:
         self.step = 0
         self.start_up = 0.0  # seconds until the first step, where schedules begin
         self.eval_seconds = 0.0  # so far, which a time to a score leaves out
+        self.has_reached_target = False
         self.signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda number, _: self.signals.append(number))
@@ -54,9 +55,14 @@ class PeerRecord:
         return float(max(shares))
 
     def is_over(self) -> bool:
-        return bool(self.signals) or self.spent() >= 1
+        return bool(self.signals) or self.has_reached_target or self.spent() >= 1
 
     def log(self, metrics: dict[str, float]) -> None:
+        target = self.flags.target_return
+        is_reached = target is not None and metrics.get("eval/return", -math.inf) >= target
+        if is_reached and not self.is_over():
+            self.has_reached_target = True
+            metrics = metrics | {"eval/return_at_target": metrics["eval/return"]}
         row = {"step": self.step, "time": round(self.seconds(), 3)}
         row |= {key: float(value) for key, value in metrics.items() if math.isfinite(value)}
         with (self.folder / "metrics.jsonl").open("a") as file:
@@ -78,6 +84,7 @@ class PeerRecord:
             "status": "interrupted" if self.signals else status,
             "failure": "NothingLearned" if has_no_time and not self.signals else None,
             "env_steps": self.step,
+            "reached_target": self.flags.target_return if self.has_reached_target else None,
             "wall_seconds": self.seconds(),
             "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             "eval_return_mean": mean_return,

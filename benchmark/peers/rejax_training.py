@@ -132,12 +132,10 @@ class Peer:
             0, iterations, lambda _, each: algorithm.train_iteration(each), state
         )
 
-    def evaluate(self, state: Any) -> Array:
+    def evaluate(self, state: Any, seed: Array) -> Array:
         if self.flags.copies > 1:
             state = jax.tree.map(lambda array: array[0], state)
-        keys = jax.random.split(
-            jax.random.PRNGKey(self.flags.seed + 10**6), self.flags.eval_episodes
-        )
+        keys = jax.random.split(jax.random.PRNGKey(seed), self.flags.eval_episodes)
         return jax.vmap(partial(episode_return, self.algorithm, state))(keys)
 
     def schedules(self, spent: float) -> tuple[np.float32, np.float32]:
@@ -171,7 +169,11 @@ def train(flags: RejaxFlags, _: str, record: PeerRecord) -> int:
         unoptimised["xla_cpu_use_fusion_emitters"] = False
     state = jax.jit(start, compiler_options=unoptimised)(keys[0] if is_alone else keys)
     compiled = jax.jit(advance).lower(state, 1, *peer.schedules(0)).compile()
-    evaluate = jax.jit(peer.evaluate)
+    compiled_evaluation = jax.jit(peer.evaluate)
+
+    def evaluate(state: Any) -> Array:
+        """Play the same episodes each time, but new ones once they have stopped the run."""
+        return compiled_evaluation(state, flags.seed + 10**6 * (1 + record.has_reached_target))
 
     def mean_return(state: Any) -> float:
         return float(np.mean(evaluate(state)))

@@ -17,6 +17,7 @@ class Shared:
     device: Literal["auto", "cpu", "gpu"] = "auto"
     total_timesteps: Whole | None = None
     time_budget: Seconds | None = None
+    target_return: Number | None = None
     eval_every_steps: Whole = 0
     eval_episodes: Count = 10
     eval_num_envs: Count = 10
@@ -116,6 +117,12 @@ class RecurrentFlags(PPOFlags):
         return super().model_arguments() | noise
 
 
+def updates_in_a_burst(flags: "SACFlags | DQNFlags") -> int:
+    updates = flags.updates_per_step * flags.num_envs * flags.num_steps
+    require(updates == round(updates) > 0, f"A burst needs whole updates, not {updates:g}.")
+    return round(updates)
+
+
 @dataclasses.dataclass(frozen=True)
 class SACFlags(BaselinesFlags):
     num_steps: Count = 1
@@ -130,11 +137,9 @@ class SACFlags(BaselinesFlags):
     hidden_sizes: tuple[Count, ...] = (256, 256)
 
     def model_arguments(self) -> Record:
-        updates = self.updates_per_step * self.num_envs * self.num_steps
-        require(updates == round(updates) > 0, f"A burst needs whole updates, not {updates:g}.")
         return super().model_arguments() | {
             "train_freq": self.num_steps,
-            "gradient_steps": round(updates),
+            "gradient_steps": updates_in_a_burst(self),
             "batch_size": self.batch_size,
             "buffer_size": self.buffer_size,
             "learning_starts": self.learning_starts,
@@ -151,6 +156,38 @@ class DelayedSACFlags(SACFlags):
 
     def model_arguments(self) -> Record:
         return super().model_arguments() | {"policy_delay": self.policy_frequency}
+
+
+@dataclasses.dataclass(frozen=True)
+class DQNFlags(BaselinesFlags):
+    learning_rate: Number = 1e-4
+    num_steps: Count = 4
+    updates_per_step: Number = 0.25
+    batch_size: Count = 32
+    buffer_size: Count = 1_000_000
+    learning_starts: Whole = 100
+    n_step: Count = 1
+    tau: Number = 1.0
+    target_every_steps: Count = 10_000
+    final_epsilon: Number = 0.05
+    exploration_fraction: Number = 0.1  # of --total-timesteps
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+
+    def model_arguments(self) -> Record:
+        require(self.total_timesteps, "DQN's exploration needs --total-timesteps.")
+        return super().model_arguments() | {
+            "train_freq": self.num_steps,
+            "gradient_steps": updates_in_a_burst(self),
+            "batch_size": self.batch_size,
+            "buffer_size": self.buffer_size,
+            "learning_starts": self.learning_starts,
+            "n_steps": self.n_step,
+            "tau": self.tau,
+            "target_update_interval": self.target_every_steps,
+            "exploration_final_eps": self.final_epsilon,
+            "exploration_fraction": self.exploration_fraction,
+            "policy_kwargs": {"net_arch": list(self.hidden_sizes)},
+        }
 
 
 @dataclasses.dataclass(frozen=True)

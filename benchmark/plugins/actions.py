@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
@@ -51,13 +53,12 @@ def find_action_scale(space: Any, starts_at_zero: bool) -> ActionScale:
     )
 
 
-def require_supported_action(space: Any) -> None:
-    require(
-        not isinstance(space, spaces.Dict | spaces.Tuple),
-        f"its action is a {type(space).__name__}. Make it one Box, Discrete, MultiDiscrete or "
-        "MultiBinary, in the task or with an ActionWrapper in --env-wrappers",
-    )
-    require_supported("action", space)
+def is_by_member(space: Any, mask: Any) -> bool:
+    """Tell whether a mask has the containers of a Dict or Tuple action."""
+    if isinstance(space, spaces.Dict):
+        return isinstance(mask, Mapping)
+    is_sequence = isinstance(space, spaces.Tuple) and isinstance(mask, tuple | list)
+    return is_sequence and len(mask) == len(space) and not any(map(np.isscalar, mask))
 
 
 def mask_key_in(names: Any) -> str | None:
@@ -69,34 +70,35 @@ def newest_of_stack(mask: Any, axis: int) -> Any:
 
 
 class ActionMap:
-    """Where there is a mask, `mask_source` says in words where it comes from.
+    """A network's action is a vector: `continuous_size` numbers, and then indices.
 
-    By default that is a Dict observation, if it has one.
+    Where there is a mask, `mask_source` says in words where it comes from. By default that is a
+    Dict observation, if it has one.
     """
 
     def __init__(
         self, observation_space: Any, action_space: Any, flags: Flags, mask_source: str | None
     ) -> None:
-        require_supported_action(action_space)
         self.action_space = action_space
-        self.low, self.high = bounds(action_space)
         self.refuses_ambiguity = flags.spaces_version > 1
+        self.members: dict[Any, ActionMap] = {}  # of a Dict or a Tuple, in its own order
         is_box = isinstance(action_space, spaces.Box)
         is_dict = isinstance(observation_space, spaces.Dict)
         key = mask_key_in(observation_space.keys()) if is_dict else None
-        in_observation = key and f"observation[{key!r}]"
-        self.may_have_mask = flags.action_masks and action_space.dtype.kind != "f"
+        if isinstance(action_space, spaces.Dict | spaces.Tuple) and len(action_space):
+            self.read_members(flags)
+            has_choices = self.action_choices is not None
+        else:
+            require_supported("action", action_space)
+            has_choices = action_space.dtype.kind != "f"
+        self.may_have_mask = flags.action_masks and has_choices
         if is_box and not key and flags.spaces_version == 1:
             self.may_have_mask = False
+        in_observation = key and f"observation[{key!r}]"
         self.mask_source = (mask_source or in_observation) if self.may_have_mask else None
         self.mask_key = key if self.mask_source == in_observation else None
-
-        self.action_choices: Any = None
-        if is_box and not self.mask_source:
-            self.scale = find_action_scale(action_space, flags.legacy_spaces)
-        else:  # Whole numbers with a mask are choices too.
-            self.scale = ActionScale(centre=self.low, reach=1, bounded=np.ones(self.low.size, bool))
-            self.action_choices = self.high.astype(int) - self.low + 1
+        if not self.members:
+            self.read_single_space(flags)
         self.bounded = self.scale.bounded
 
         self.joint_sizes = None
@@ -105,6 +107,52 @@ class ActionMap:
             may_be_stacked = getattr(flags, "env_backend", None) == "gymnasium"
             self.read_mask_space(observation_space[self.mask_key], may_be_stacked)
         self.action_size = self.low.size if self.joint_sizes is None else 1
+
+    def read_single_space(self, flags: Flags) -> None:
+        self.low, self.high = bounds(self.action_space)
+        size = self.low.size
+        if isinstance(self.action_space, spaces.Box) and not self.mask_source:
+            self.scale = find_action_scale(self.action_space, flags.legacy_spaces)
+            self.action_choices: Any = None
+            self.continuous_size = size
+        else:  # Whole numbers with a mask are choices too.
+            self.scale = ActionScale(centre=self.low, reach=1, bounded=np.ones(size, bool))
+            self.action_choices = self.high.astype(int) - self.low + 1
+            self.continuous_size = 0
+
+    def read_members(self, flags: Flags) -> None:
+        space = self.action_space
+        for key in space if isinstance(space, spaces.Dict) else range(len(space)):
+            self.members[key] = ActionMap(None, space[key], flags, mask_source=None)
+        members = list(self.members.values())
+        self.continuous_size = sum(member.continuous_size for member in members)
+        choices = [each.action_choices for each in members if each.action_choices is not None]
+        self.action_choices = np.concatenate(choices) if choices else None
+        self.low = self.join_members([member.low for member in members])
+        self.high = self.join_members([member.high for member in members])
+        scales = [np.broadcast_arrays(*member.scale) for member in members]
+        self.scale = ActionScale(*map(self.join_members, zip(*scales, strict=True)))
+
+    def join_members(self, vectors: Sequence[np.ndarray]) -> np.ndarray:
+        """Join a vector for each member, with all of their numbers before all of their indices."""
+        numbers = []
+        indices = []
+        for member, vector in zip(self.members.values(), vectors, strict=True):
+            numbers.append(vector[..., : member.continuous_size])
+            indices.append(vector[..., member.continuous_size :])
+        return np.concatenate(numbers + indices, axis=-1)
+
+    def split_members(self, action: Any) -> Iterator[Any]:
+        """Reverse `join_members`."""
+        number = 0
+        index = self.continuous_size
+        for member in self.members.values():
+            next_number = number + member.continuous_size
+            next_index = index + member.action_size - member.continuous_size
+            columns = [action[:, number:next_number], action[:, index:next_index]]
+            yield numpy_of(action).concatenate([each for each in columns if each.shape[1]], axis=1)
+            number = next_number
+            index = next_index
 
     def read_mask_space(self, space: Any, may_be_stacked: bool) -> None:
         """Find the form of an observation's mask, or refuse it. Wrappers may have stacked it."""
@@ -122,7 +170,7 @@ class ActionMap:
 
     def is_joint(self, mask: Any) -> bool:
         sizes = tuple(self.action_choices)
-        has_axes = len(sizes) > 1 and getattr(mask, "shape", None) == sizes
+        has_axes = len(sizes) > 1 and not self.members and getattr(mask, "shape", None) == sizes
         return has_axes and sizes != (len(sizes), max(sizes))
 
     def fits(self, mask: Any) -> bool:
@@ -139,6 +187,10 @@ class ActionMap:
         """Map the networks' (batch, action_size) to actions inside the environment's space."""
         numpy = numpy_of(action)
         space = self.action_space
+        if self.members:
+            pairs = zip(self.members.items(), self.split_members(action), strict=True)
+            decoded = {key: member.decode(part) for (key, member), part in pairs}
+            return decoded if isinstance(space, spaces.Dict) else tuple(decoded.values())
         if self.joint_sizes is not None:
             strides = self.action_choices // np.cumprod(self.joint_sizes)
             action = action // strides % self.joint_sizes
@@ -149,18 +201,31 @@ class ActionMap:
         dtype = space.dtype if numpy is np else narrow_type(space.dtype)
         return action.reshape(-1, *space.shape).astype(dtype)
 
-    def indices_of(self, action: Any) -> np.ndarray:
-        """Reverse `decode`, for one action that is made of choices."""
-        indices = np.ravel(action).astype(int) - self.low
+    def encode_actions(self, actions: Any, size: int) -> np.ndarray:
+        """Reverse `decode`, for so many of the environment's actions."""
+        if self.members:
+            encoded = [
+                each.encode_actions(actions[key], size) for key, each in self.members.items()
+            ]
+            joined = self.join_members(encoded)
+            return joined.astype("float32") if self.continuous_size else joined
+        rows = np.reshape(actions, (size, -1))
+        if self.continuous_size:
+            reach = np.where(self.scale.reach > 0, self.scale.reach, 1)
+            return ((rows - self.scale.centre) / reach).astype("float32")
+        indices = rows.astype(int) - self.low
         if self.joint_sizes is None:
             return indices
-        return np.array([np.ravel_multi_index(tuple(indices), self.joint_sizes)])
+        return np.ravel_multi_index(tuple(indices.T), self.joint_sizes)[:, None]
 
     def encode_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> Any:
         """Reshape a mask to (*batch, actions, choices).
 
-        It may have the parts' choices one after another, a row for each part, or a tuple of rows.
+        It may have the parts' choices one after another, a row for each part, a tuple of rows, or
+        the containers of a Dict or Tuple action.
         """
+        if is_by_member(self.action_space, mask):
+            mask = self.join_member_masks(mask, batch)
         if isinstance(mask, tuple | list) and mask:
             rows = [numpy_of(row).reshape(row, (*batch, -1)) for row in mask]
             mask = numpy_of(rows[0]).concatenate(rows, axis=-1)
@@ -180,6 +245,22 @@ class ActionMap:
             f"its action mask is {mask.dtype} of shape {shape}, which does not fit "
             f"{self.action_space!s:.80}. Make it {choices.sum()} booleans, {IGNORE_MASKS}"
         )
+
+    def join_member_masks(self, masks: Any, batch: tuple[int, ...]) -> Any:
+        """Join the members' choices. A member whose mask is missing or None allows them all."""
+        masks = masks if isinstance(masks, Mapping) else dict(enumerate(masks))
+        unknown = [key for key in masks if key not in self.members]
+        require(not unknown, f"its action mask has the keys {unknown}, which its action lacks")
+        rows = []
+        for key, member in self.members.items():
+            if member.action_choices is None:
+                continue
+            if masks.get(key) is None:
+                rows.append(np.ones((*batch, member.action_choices.sum()), bool))
+            else:
+                rows.append(member.encode_mask(masks[key], batch)[..., member.possible])
+        is_traced = any(numpy_of(row) is not np for row in rows)
+        return (jnp if is_traced else np).concatenate(rows, axis=-1)
 
     def encode_ambiguous_mask(self, mask: Any) -> Any:
         """Read a mask as a row for each part, though its shape is that of their combinations too.
@@ -204,7 +285,7 @@ class ActionMap:
             return self.mask_in(observation, batch)
         if key := mask_key_in(info):
             return self.encode_mask(info[key], batch)
-        return np.zeros((*batch, self.action_size, self.action_choices.max()), bool)
+        return np.zeros((*batch, *self.possible.shape), bool)
 
 
 def is_sound_mask(mask: Any) -> Any:
@@ -214,16 +295,20 @@ def is_sound_mask(mask: Any) -> Any:
 
 
 def is_legal(action: Any, mask: Any) -> Any:
-    """action: (..., actions), of indices. mask: (..., actions, choices)."""
-    chosen = action[..., None] == np.arange(mask.shape[-1])
+    """Check the indices at the end of actions against their mask, (..., indices, choices)."""
+    chosen = action[..., -mask.shape[-2] :, None] == np.arange(mask.shape[-1])
     return (chosen & (mask != 0)).any(axis=-1).all(axis=-1)
 
 
 def random_actions(mapping: ActionMap, noise: Any, mask: Any) -> Any:
     """Turn noise from 0 to 1, (batch, action_size), into actions that any mask allows."""
+    numbers = 2 * noise[:, : mapping.continuous_size] - 1
     if mapping.action_choices is None:
-        return 2 * noise - 1
+        return numbers
+    noise = noise[:, mapping.continuous_size :]
     if mask is None:
-        return (noise * mapping.action_choices).astype("int32")
-    legal_so_far = mask.cumsum(axis=-1)
-    return (legal_so_far > noise[..., None] * legal_so_far[..., -1:]).argmax(axis=-1)
+        indices = (noise * mapping.action_choices).astype("int32")
+    else:
+        legal_so_far = mask.cumsum(axis=-1)
+        indices = (legal_so_far > noise[..., None] * legal_so_far[..., -1:]).argmax(axis=-1)
+    return numpy_of(indices).hstack([numbers, indices]) if mapping.continuous_size else indices

@@ -27,7 +27,7 @@ def candidate_sources(env_id: str, backend: str, has_wrappers: bool) -> list[typ
     """List the backends in the order in which they are asked."""
     if backend != "auto":
         return [SOURCES[backend]]
-    if offered_jax_tasks(env_id):
+    if offered_jax_tasks(env_id) or env_id.endswith("-MinAtar"):  # as gymnax names them
         return [JaxSource]
     if has_wrappers or ":" in env_id:
         return [GymnasiumSource]

@@ -54,7 +54,10 @@ def check_devices(algorithm: ModuleType, flags: Flags) -> None:
         "it out, or give --env-backend jax.",
     )
     require_support(
-        algorithm, "devices", f"{asked} needs gradients that agree", "Give --devices 1."
+        algorithm,
+        "devices",
+        f"{asked} needs gradients that are averaged over devices",
+        "Give --devices 1.",
     )
     require(
         can_split(flags, flags.devices),
@@ -71,6 +74,8 @@ def check_devices(algorithm: ModuleType, flags: Flags) -> None:
 
 def count_devices(algorithm: ModuleType, flags: Flags) -> int:
     """Count the devices to use: by default one GPU, or the cores that `useful_cores` asks for."""
+    if algorithm.is_debugging():
+        return 1
     if flags.devices:
         return flags.devices
     may_split = SOURCES[flags.env_backend].is_pure and "devices" in getattr(
@@ -89,7 +94,7 @@ def axis_of_environments(devices: int, whole: Any, share: Any) -> PartitionSpec:
     require(
         len(shrinking) <= 1 and all(size == devices * part for size, part in shrinking),
         f"An array of the learner is {whole.shape}, and for one of {devices} devices "
-        f"{share.shape}, which is no equal share along one axis. Give --devices 1.",
+        f"{share.shape}, which is not an equal share along one axis. Give --devices 1.",
     )
     if not shrinking:
         return ON_EVERY_DEVICE

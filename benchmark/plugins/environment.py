@@ -23,6 +23,7 @@ from .source import Source
 from .spaces import SpaceMap
 from .steps import (
     BROKEN_NOTE,
+    MISSING,
     RawStep,
     Step,
     check_steps,
@@ -39,8 +40,12 @@ class SimulatorState(NamedTuple):
     remainders: dict[str, Array]  # what float32 has rounded off each of the episodes' totals
 
 
+def zero_if_missing(values: Array) -> Array:
+    return jnp.where(values == MISSING, 0, values)
+
+
 def average_reports(reports: dict[str, np.ndarray], counted_keys: set[str]) -> Record:
-    """Average each value over the episodes that have it. NaN stands for no value.
+    """Average each value over the episodes that have it.
 
     An episode that lacks a sum, a success, or a flag that is only ever true counts as 0 there.
     `counted_keys` remembers which keys have shown themselves to be such.
@@ -57,7 +62,7 @@ def average_reports(reports: dict[str, np.ndarray], counted_keys: set[str]) -> R
 
 def warn_of_missing_values(reports: dict[str, np.ndarray], keys: set[str]) -> None:
     for key in sorted(keys - {"is_success"}):
-        if np.isnan(reports[key]).any():
+        if (reports[key] == MISSING).any():
             warn(f"Some episodes have no info for {key}, and its mean leaves them out.")
 
 
@@ -107,6 +112,8 @@ class Environment(SpaceMap):
     def describe(self) -> str:
         shape = " x ".join(map(str, self.observation_shape))
         seen = f"an image of {shape} through the CNN" if self.has_images else f"a vector of {shape}"
+        if self.grid_shape and getattr(self.flags, "grid_channels", 0):
+            seen = f"a grid of {' x '.join(map(str, self.grid_shape))} through a convolution"
         if isinstance(self.actor_inputs, np.ndarray):
             seen += f" ({len(self.actor_inputs)} for the actor)"
         for index, image in enumerate(self.image_shapes if self.has_cameras else []):
@@ -192,12 +199,12 @@ class Environment(SpaceMap):
         )
 
     def add_repeat(self, before: Record, now: Record) -> Record:
-        """Merge one more repeat into an action's report. NaN stands for no value."""
+        """Merge one more repeat into an action's report."""
         merged = {}
         for name, value in now.items():
             if name in self.totals or name in self.step_keys:
-                value = value + jnp.nan_to_num(before[name])
-            merged[name] = jnp.where(jnp.isnan(value), before[name], value)
+                value = value + zero_if_missing(before[name])
+            merged[name] = jnp.where(value == MISSING, before[name], value)
         return merged
 
     def repeat_action(self, source: Any, last: Any, action: Array) -> tuple[Any, Step]:
@@ -216,7 +223,7 @@ class Environment(SpaceMap):
             )
             return source, self.algorithm.select(active, now, before)
 
-        unknown = jnp.full_like(last.reward, jnp.nan)
+        unknown = jnp.full_like(last.reward, MISSING)
         nothing_yet = Step(*last)._replace(
             observation=self.newest_frame(last.observation),
             reward=jnp.zeros_like(last.reward),
@@ -229,18 +236,18 @@ class Environment(SpaceMap):
     def extend_reports(self, state: Any, raw: Step, valid: Array) -> tuple[Record, Record]:
         """Add a step to each episode's report. Return the reports and their Kahan remainders."""
         last = state.last
-        news = {name: jnp.where(valid, raw.report[name], jnp.nan) for name in self.keys}
+        news = {name: jnp.where(valid, raw.report[name], MISSING) for name in self.keys}
         news["return"] = jnp.where(valid, raw.report["return"], 0)
         news["length"] = valid.astype(float)
         report = dict(raw.report)
         remainders = {}
         for name, value in news.items():
-            before = jnp.where(last.game_over, jnp.nan, last.report[name])
-            is_missing = jnp.isnan(value)
+            before = jnp.where(last.game_over, MISSING, last.report[name])
+            is_missing = value == MISSING
             if name in self.totals:
                 remainder = jnp.where(last.game_over, 0, state.simulator.remainders[name])
                 value, remainders[name] = self.algorithm.kahan_add(
-                    jnp.nan_to_num(before), remainder, jnp.where(is_missing, 0, value)
+                    zero_if_missing(before), remainder, zero_if_missing(value)
                 )
             report[name] = jnp.where(is_missing, before, value)
         if BROKEN_NOTE in report:
@@ -263,7 +270,7 @@ class Environment(SpaceMap):
         info = {}
         for name, key in self.step_keys.items():
             value = report.pop(name)
-            info[key] = jnp.where(valid & ~jnp.isnan(value), value, 0)
+            info[key] = jnp.where(valid, zero_if_missing(value), 0)
         step = self.algorithm.TimeStep(
             observation=self.add_frame(state.last.observation, raw.observation, valid),
             reward=jnp.where(valid, raw.reward, 0),

@@ -58,7 +58,7 @@ class EvaluationEnvs:
 
     def prepare(self, flags: Flags, agent: Any) -> None:
         """Compile a JAX evaluation on a thread of its own, while the training runs."""
-        if not (flags.eval_episodes and self.can_keep(flags)):
+        if self.algorithm.is_debugging() or not (flags.eval_episodes and self.can_keep(flags)):
             return
         env = self.open(flags)
         agent = jax.device_put(jax.device_get(agent))

@@ -19,9 +19,10 @@ class PluginFlags:
     env_wrappers: tuple[str, ...] = ()  # Gymnasium's module:Class(name=value), innermost first
     async_envs: bool = False  # give each Gymnasium environment a process of its own
     actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
-    frame_stack: Count = 1  # the networks see so many of the episode's last observations
+    frame_stack: Count = 1  # how many recent observations the networks see
     action_masks: bool = True  # choose only legal actions, where the environment says which are
-    devices: Count | None = None  # split a JAX task over so many GPUs or cores
+    dataset: str | None = None  # logged transitions for SAC or DQN: an .npz file or a Minari id
+    devices: Count | None = None  # number of GPUs or CPU cores to split a JAX task over
     resume_if_present: bool = False  # with --run-dir: start, continue, or find the run finished
     eval_env_id: str | None = None  # evaluate and draw on this id, such as a Gymnasium twin
     eval_env_kwargs: Json = dataclasses.field(default_factory=dict)  # laid over --env-kwargs
@@ -29,7 +30,8 @@ class PluginFlags:
     log_info: tuple[str, ...] = ()  # also log these info values at episode ends; a/b is nested
     log_info_sum: tuple[str, ...] = ()  # also log each episode's sum of these info values
     render: bool = False  # show the first evaluation environment in a window
-    capture_video: bool = False  # write the first evaluation environment's episodes as MP4
+    capture_video: bool = False  # write the first evaluation environment's episodes as a video
+    video_format: Literal["mp4", "gif"] = "mp4"  # a GIF is scaled down, and has fewer frames
     render_fps: Positive | None = None  # steps per second in windows and videos, if not its own
 
     # The rest are stored with a run, and are never given.
@@ -41,12 +43,19 @@ class PluginFlags:
     spaces_version: tyro.conf.Suppress[int] = 2
     # What is subtracted from each part of an observation in 64 bits, where float32 would blur it.
     observation_origin: tyro.conf.Suppress[dict] = dataclasses.field(default_factory=dict)
+    # The hash of the content of --dataset.
+    dataset_hash: tyro.conf.Suppress[str | None] = None
     # The hash of each module of the user's that the task or the algorithm file imports.
     env_sources: tyro.conf.Suppress[dict] = dataclasses.field(default_factory=dict)
 
 
 HIDES_A_METRIC = "would hide a metric. Rename it in the environment."
-VIEWING_SETTINGS = {"devices", "render", "capture_video"}  # which --watch does not inherit
+VIEWING_SETTINGS = {
+    "devices",
+    "render",
+    "capture_video",
+    "video_format",
+}  # which --watch does not inherit
 
 
 def changed_plugin_flags(flags: Flags) -> set[str]:

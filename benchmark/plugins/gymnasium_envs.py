@@ -102,6 +102,7 @@ def spare_maker(spec: EnvSpec, flags: Flags, seed: int, options: Record, is_nati
     return instance_makers(spec, flags, seed, options)[0]
 
 
+FAMILIES = {"gymnasium.envs.toy_text": "toy_text", "minatar.": "minatar"}  # by entry point
 FAR_FROM_ZERO = 1e4  # From here on, float32 blurs the small changes in a value.
 SAME_STEP_KEYS = {"final_obs", "final_observation", "terminal_observation"}
 NEXT_STEP_CLAUSE = (
@@ -166,6 +167,8 @@ class GymnasiumSource(Source):
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:
         module = env_id.rpartition(":")[0]
+        if env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
+            import_name("minatar.gym:register_envs", "Run: pip install minatar")()
         if not module:
             return gymnasium.registry
         if is_environment_maker(env_id):
@@ -179,8 +182,8 @@ class GymnasiumSource(Source):
     @staticmethod
     def family_of(env_id: str) -> list[str]:
         """The presets of envpool's other families were tuned for its speed."""
-        is_toy = str(find_spec(env_id).entry_point).startswith("gymnasium.envs.toy_text")
-        return ["toy_text"] if is_toy else []
+        entry_point = str(find_spec(env_id).entry_point)
+        return [name for start, name in FAMILIES.items() if entry_point.startswith(start)]
 
     @staticmethod
     def modules_behind(env_id: str) -> list[str]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import math
 import os
 import signal
 from collections.abc import Callable
@@ -26,12 +26,12 @@ from .masks import MaskFinder, layers_of
 from .processes import end_processes
 from .space_parts import parts
 from .spaces import SpaceMap
-from .steps import RawStep, info_keys, read_info
+from .steps import MISSING, RawStep, info_keys, read_info
 
 REWARD_SPACE = spaces.Box(0, 1, (), np.float64)  # Only its shape and type count.
 PLAIN_REWARDS = {float, int, np.float64, np.float32}  # which need no tidying
 TWO_MASKS_CLAUSE = (
-    "a wrapper changes its action mask in {} but not in {}, which a loaded policy would go by. "
+    "a wrapper changes its action mask in {} but not in {}, which a loaded policy would read. "
     "Change it in both"
 )
 
@@ -128,7 +128,8 @@ class TidyInstance(gymnasium.Wrapper):
         mapping = self.mapping
         legal = None if mask is None else mapping.encode_mask(mask[None], (1,))
         noise = random.random((1, mapping.action_size))
-        return mapping.decode(random_actions(mapping, noise, legal))[0]
+        actions = mapping.decode(random_actions(mapping, noise, legal))
+        return jax.tree.map(lambda batch: batch[0], actions)
 
     def reset(self, **arguments: Any) -> tuple[Any, Record]:
         try:
@@ -143,19 +144,20 @@ class TidyInstance(gymnasium.Wrapper):
         """Add one step's values to those of the same action so far."""
         for name, key in self.keys.items():
             value = float(read_info(info, key))
-            if not math.isnan(value):
+            if value != MISSING:
                 is_sum = name != key
                 numbers[name] = value + (numbers.get(name, 0) if is_sum else 0)
 
     def allows(self, action: Any, mask: np.ndarray) -> bool:
-        return is_legal(self.mapping.indices_of(action), self.mapping.encode_mask(mask))
+        return is_legal(self.mapping.encode_actions(action, 1)[0], self.mapping.encode_mask(mask))
 
     def repeat_action(self, action: Any) -> RawStep:
         """Repeat an action until the episode ends, or the action is no longer legal."""
         total = 0.0
         numbers: Record = {}
         for _ in range(self.repeats):
-            observation, reward, terminated, truncated, info = self.env.step(action.copy())
+            own_action = copy.deepcopy(action) if self.mapping.members else action.copy()
+            observation, reward, terminated, truncated, info = self.env.step(own_action)
             if type(reward) not in PLAIN_REWARDS:
                 reward = tidy_array("reward", REWARD_SPACE, reward)
             total += float(reward)

@@ -79,7 +79,7 @@ def read_wrapper(text: str) -> WrapperCall:
     try:
         call: Any = ast.parse(f"wrapper({rest if bracket else ')'}", mode="eval").body
         if not isinstance(call.func, ast.Name) or not all(each.arg for each in call.keywords):
-            raise ValueError("it is no single call")
+            raise ValueError("it is not a single call")
         arguments = [evaluate_literal(each) for each in call.args]
         options = {each.arg: evaluate_literal(each.value) for each in call.keywords}
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:

@@ -169,6 +169,8 @@ class ShardedProgram(Program):
     def axes(self, state: Any) -> tuple:
         """List the axes of what `advance` takes, which are those of what it gives too."""
         learner, replay = split_replay(self.layout.learner_axes)
+        if self.env.flags.dataset:
+            replay = replay._replace(logged=ON_EVERY_DEVICE)
         return learner, replay, self.layout.state_axes(state), ON_EVERY_DEVICE, ON_EVERY_DEVICE
 
     def jitted(self, state: Any) -> Any:

@@ -150,6 +150,7 @@ class JaxSource(Source):
         self.episode_limit = getattr(self.params, "max_episode_steps", gymnax_limit)
         self.frame_rate = getattr(self.env, "frame_rate", 30)
         self.start_all = algorithm.jit(self.start, runs_once=True, static_argnames="size")
+        self.compiled_step = jax.jit(self.vectorised_step)
 
     @staticmethod
     def ids_like(env_id: str) -> Collection[str]:
@@ -170,6 +171,8 @@ class JaxSource(Source):
 
     @staticmethod
     def family_of(env_id: str) -> list[str]:
+        if env_id.endswith("-MinAtar"):
+            return ["minatar"]
         return getattr(find_jax_class(env_id), "family", "").split()
 
     @staticmethod
@@ -230,6 +233,17 @@ class JaxSource(Source):
         mask = self.mask_of(simulator.observation, simulator.task, self.num_envs)
         return simulator, first_raw_step(simulator.observation, self.num_envs, {MASK_KEY: mask})
 
+    def vectorised_step(self, keys: Array, task: Any, actions: Any) -> Any:
+        with full_precision():
+            return jax.vmap(self.env.step, (0, 0, 0, None))(keys, task, actions, self.params)
+
+    def step_all(self, *inputs: Any) -> Any:
+        """Under JAX_DISABLE_JIT, keep any simulator but the user's compiled, for its speed."""
+        if ":" in self.mapping.flags.env_id or not jax.config.values["jax_disable_jit"]:
+            return self.vectorised_step(*inputs)
+        with jax.disable_jit(False):
+            return self.compiled_step(*inputs)
+
     def step(
         self, simulator: JaxState, action: Array, active: Array | None
     ) -> tuple[JaxState, Step]:
@@ -237,9 +251,7 @@ class JaxSource(Source):
         step_keys = keys[1:]
         if is_on_several_devices():
             step_keys = jax.random.split(own_key(keys[1]), len(action))
-        step_all = jax.vmap(self.env.step, (0, 0, 0, None))
-        with full_precision():
-            result = step_all(step_keys, simulator.task, self.mapping.decode(action), self.params)
+        result = self.step_all(step_keys, simulator.task, self.mapping.decode(action))
         require(len(result) == 6, f"its step returns {len(result)} values. {JAX_PROTOCOL}")
         observation, task, reward, terminated, truncated, info = result
         has_final = "final_observation" in (info or ())

@@ -49,20 +49,24 @@ def may_offer_mask(layer: gymnasium.Env) -> bool:
 
 
 def snapshot(mask: Any) -> Any:
-    """Copy a mask, which a wrapper may change in place, as an array or a tuple of rows."""
-    if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]):
-        return tuple(map(np.array, mask))
-    return np.array(mask)
+    """Copy a mask, which a wrapper may change in place, as arrays in any dicts and tuples."""
+    if isinstance(mask, dict):
+        return {key: snapshot(part) for key, part in mask.items()}
+    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
+        return tuple(map(snapshot, mask))
+    return None if mask is None else np.array(mask)
 
 
 def is_passed_on(inner: Any, outer: Any) -> bool:
     """Tell whether a wrapper left a mask as it was, or only stacked it on earlier ones."""
+    if isinstance(inner, dict) and isinstance(outer, dict):
+        return all(is_passed_on(inner.get(key), outer.get(key)) for key in inner | outer)
     if isinstance(inner, tuple) and isinstance(outer, tuple):
         return len(inner) == len(outer) and all(map(is_passed_on, inner, outer))
     if isinstance(inner, np.ndarray) and isinstance(outer, np.ndarray):
         newest = outer[-1] if outer.ndim == inner.ndim + 1 else outer
         return inner.shape == newest.shape and bool((inner == newest).all())
-    return False
+    return inner is outer is None
 
 
 class MaskFinder:

@@ -19,6 +19,7 @@ from ..flag_types import raising_tyro_errors
 from ..literals import parse_arguments
 from ..spelling import DEEPEST_NESTING, nesting_of
 from .backends import SOURCES, candidate_sources, find_source, open_source
+from .datasets import dataset_settings
 from .devices import check_devices, offer_cores
 from .environment import Environment
 from .envpool_envs import EnvpoolSource, share_egl
@@ -67,6 +68,7 @@ LOGGED_NAMES = {  # under train/ or eval/, which an info value therefore cannot 
     "cut_episodes",
     "cut_at_length",
     "non_finite_endings",
+    "return_at_target",
 }
 
 
@@ -109,6 +111,8 @@ def inherited_plugin_settings(stored: Flags, given: Record, folder: Path) -> Rec
     fixed = INPUT_SETTINGS
     if given.get("resume"):
         fixed = INPUT_SETTINGS | TASK_SETTINGS
+        keeps_dataset = bool(given.get("dataset", stored.dataset)) == bool(stored.dataset)
+        require(keeps_dataset, "A resumed run cannot gain or lose a --dataset. Use --init-from.")
     elif given.get("watch"):
         inherited -= VIEWING_SETTINGS
     elif given.get("env_id", stored.env_id) == stored.env_id:
@@ -128,7 +132,7 @@ def with_stored_settings(algorithm: ModuleType, given: Record) -> Record:
     if not path:
         return chosen
     folder = Path(path)
-    stored = algorithm.read_flags(folder)
+    stored = algorithm.read_flags(folder, any_algorithm=True)  # The file has checked that.
     chosen = inherited_plugin_settings(stored, given, folder) | chosen
     require_trusted(folder, {name: chosen[name] for name in chosen.keys() - given.keys()}, given)
 
@@ -236,6 +240,9 @@ def resolve_flags(algorithm: ModuleType, arguments: Sequence[str]) -> Flags:
     words = {task.env_id, *training.family_of(task.env_id), training.name}
     words |= traits_of(algorithm, task, {*words, jax.default_backend()})
     defaults = training.defaults_of(task.env_id)
+    if task.dataset and not task.watch:
+        words.add("dataset")
+        chosen |= dataset_settings(algorithm, task.dataset, chosen)
     flags = algorithm.apply_presets(given, chosen | backends, words, defaults)
     check_flags(algorithm, flags, given)
     return dataclasses.replace(flags, env_sources=hash_sources(algorithm, flags))

@@ -26,7 +26,9 @@ from ..literals import from_stored, tag_array
 from ..script.sections import require_unedited
 from ..secrets import shareable
 from .backends import SOURCES, open_source
+from .datasets import as_rollout, read_dataset
 from .devices import Layout, count_devices, require_support
+from .diagnosis import find_task_fault
 from .env_errors import closing_on_error
 from .environment import Environment
 from .envpool_envs import EnvpoolSource
@@ -54,7 +56,7 @@ from .supervision import RowCallback, Supervisor
 REPLACED_METHODS = {
     f"EnvPool.{name}" for name in ("encode", "decode", "reset", "step_once", "step")
 }
-LOCAL_SETTINGS = ("run_dir", "resume", "watch", "init_from")  # paths on this machine
+LOCAL_SETTINGS = ("run_dir", "resume", "watch", "init_from", "dataset")  # paths on this machine
 
 
 def info_keys_of(algorithm: ModuleType) -> tuple[str, ...]:
@@ -67,6 +69,9 @@ def require_playable(algorithm: ModuleType, env: Environment) -> None:
     if env.mask_source:
         need = f"{name} has an action mask, in {env.mask_source}"
         require_support(algorithm, "masks", need, "Use ppo.py, or give --no-action-masks.")
+    if env.continuous_size and env.action_choices is not None:
+        need = f"{name} has an action with both continuous and discrete parts"
+        require_support(algorithm, "mixed_actions", need, "Use ppo.py.")
     if env.has_cameras:
         need = f"{name} has an image inside its observation"
         remedy = "Use ppo.py, or --env-wrappers to keep only the image."
@@ -92,6 +97,7 @@ class Plugins:
         self.evaluation_envs = EvaluationEnvs(self.algorithm)
         self.counted_keys: dict[tuple[str, str], set[str]] = {}  # by id and backend
         self.layout: Layout | None = None
+        self.logged_rollout: Any = None  # of --dataset
         self.home = Path.cwd()  # An environment may change the working folder.
 
     @contextlib.contextmanager
@@ -129,7 +135,7 @@ class Plugins:
 
     def trained_spaces(self, folder: Path, env: Any) -> SpaceMap | None:
         """Find the spaces that a run learned on. A file that ran alone wrote only their names."""
-        flags = self.algorithm.read_flags(folder)
+        flags = self.algorithm.read_flags(folder, any_algorithm=True)
         if stored := read_spaces(self.algorithm, folder, flags):
             return stored
         config = read_json(folder / "config.json")
@@ -183,12 +189,15 @@ class Plugins:
         """Open the environments, and find now what would go wrong late in the run."""
         env = self.algorithm.make_env(flags, seed)
         with closing_on_error(env):
+            dataset = read_dataset(flags.dataset, space_map_of(env)) if flags.dataset else None
             if isinstance(env, Environment) and not (flags.resume or flags.init_from):
                 with env.wrap_errors("at its first step"):
                     env.source.try_out(seed)
             if isinstance(env, Environment) and getattr(flags, "relabels_goals", False):
                 require_relabelling(env)
             self.evaluation_envs.try_out(flags, env)
+        if dataset:  # Only now is it known what is subtracted from observations.
+            self.logged_rollout = as_rollout(self.algorithm, space_map_of(env), dataset)
         count = 1 if self.seeds_in_process else count_devices(self.algorithm, flags)
         self.layout = Layout(self.algorithm, env, jax.devices()[:count]) if count > 1 else None
         return env
@@ -196,16 +205,17 @@ class Plugins:
     def make_evaluation_env(self, flags: Flags, run: Any = None) -> Any:
         if not flags.capture_video:
             return self.evaluation_envs.open(flags)
+        kind = flags.video_format
         if run is None:
-            video = self.home / flags.watch / "videos" / f"watch_{unique_stamp()}.mp4"
+            video = self.home / flags.watch / "videos" / f"watch_{unique_stamp()}.{kind}"
             self.algorithm.log(f"Writing a video to {video}")
             return self.evaluation_envs.open(flags, video)
-        video = run.folder.resolve() / "videos" / f"step_{run.counters.step}.mp4"
+        video = run.folder.resolve() / "videos" / f"step_{run.counters.step}.{kind}"
 
         def upload() -> None:
             if run.logger.wandb:
                 with warn_on_error("W&B"):
-                    clip = import_name("wandb").Video(str(video), format="mp4")
+                    clip = import_name("wandb").Video(str(video), format=kind)
                     run.logger.wandb.log({"step": run.counters.step, "eval/video": clip})
 
         return self.evaluation_envs.open(flags, video, upload)
@@ -213,15 +223,21 @@ class Plugins:
     # ---- Iterations ----
 
     def compile_init(self, flags: Flags, env: Any) -> Callable:
+        algorithm = self.algorithm
         layout = self.layout
+        options = {}
         if layout and "replay" in layout.learner_axes._fields:  # No device holds the whole buffer.
-            shardings = layout.shardings(layout.learner_axes)
-            return self.algorithm.compile_init(flags, env, out_shardings=shardings)
-        return self.algorithm.compile_init(flags, env)
+            options["out_shardings"] = layout.shardings(layout.learner_axes)
+        init = algorithm.compile_init(flags, env, **options)
+        if not flags.dataset:
+            return init
+        add_dataset = algorithm.jit(partial(algorithm.add_dataset, flags, env), donate_argnums=0)
+        return lambda *inputs: add_dataset(init(*inputs), self.logged_rollout)
 
     def compile_iteration(self, flags: Flags, env: Any, learner: Any, state: Any) -> Callable:
         source = SOURCES[flags.env_backend]
-        if source.is_pure and (self.layout or jax.default_backend() != "cpu"):
+        is_on_device = self.layout or jax.default_backend() != "cpu"
+        if source.is_pure and is_on_device and not self.algorithm.is_debugging():
             return self.compile_on_device(flags, env, learner, state)
         iteration = self.algorithm.compile_iteration(flags, env, learner, state)
         self.evaluation_envs.prepare(flags, learner.agent)
@@ -277,6 +293,12 @@ class Plugins:
         return iterations
 
     # ---- Hooks ----
+
+    def find_task_fault(self, run: Any, has_improved: bool) -> str | None:
+        is_constant = not self.supervisors[run.flags.seed].observation_has_varied
+        with warn_on_error("Looking for a fault in the task"):
+            return find_task_fault(self.algorithm, run, has_improved, is_constant)
+        return None
 
     def on_open(self, run: Any) -> None:
         devices = self.layout.count if self.layout else 1

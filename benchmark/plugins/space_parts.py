@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from ..errors import require
 
 CATEGORY_SPACES = spaces.Discrete | spaces.MultiDiscrete
 SMALLEST_IMAGE_SIDE = 36  # from which the convolutions leave a pixel
+SMALLEST_GRID_SIDE = 5
 LARGEST_PART = 10**7  # numbers in one part of an observation, or in an action
 
 
@@ -34,6 +36,30 @@ def parts(space: Any, value: Any, name: str = "observation") -> list[SpacePart]:
     return found
 
 
+def paths_in(space: Any) -> list[tuple]:
+    """List the keys that lead to each leaf, in the order of `parts`."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [()]
+    keys: Any = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
+    return [(key, *rest) for key in keys for rest in paths_in(space[key])]
+
+
+def named_leaves(space: Any, value: Any, name: str) -> dict[str, Any]:
+    """Name the leaves of a value as files and graphs do, such as actions/arm/0."""
+    names = ["/".join([name, *map(str, path)]) for path in paths_in(space)]
+    return dict(zip(names, (part.value for part in parts(space, value)), strict=True))
+
+
+def from_leaves(space: Any, leaves: Iterable[Any]) -> Any:
+    """Put leaves, in the order of `parts`, into the containers of a space."""
+    remaining = iter(leaves)
+    if isinstance(space, spaces.Dict):
+        return {key: from_leaves(space[key], remaining) for key in sorted(space)}
+    if isinstance(space, spaces.Tuple):
+        return tuple(from_leaves(member, remaining) for member in space)
+    return next(remaining)
+
+
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """Find the least and the greatest value of each number in a leaf."""
     if isinstance(space, spaces.Box):
@@ -50,6 +76,15 @@ def is_image(space: Any, most_axes: int) -> bool:
     if not 2 <= len(space.shape or ()) <= most_axes or space.dtype != np.uint8:
         return False
     return sorted(space.shape)[-2] >= SMALLEST_IMAGE_SIDE
+
+
+def is_grid(space: Any) -> bool:
+    """Recognise planes of cells from 0 to 1, as (height, width, planes), that are no image."""
+    if not isinstance(space, spaces.Box | spaces.MultiBinary) or len(space.shape) != 3:
+        return False
+    low, high = bounds(space)
+    has_sides = all(SMALLEST_GRID_SIDE <= side < SMALLEST_IMAGE_SIDE for side in space.shape[:2])
+    return has_sides and low.min() >= 0 and high.max() <= 1
 
 
 def require_supported(name: str, space: Any) -> None:

@@ -20,6 +20,7 @@ from .space_parts import (
     as_image,
     as_one_hots,
     has_own_range,
+    is_grid,
     is_image,
     numpy_of,
     parts,
@@ -43,7 +44,7 @@ def members_of(space: Any) -> dict[Any, Any]:
 
 
 def require_actor_keys(space: Any, actor_keys: tuple[str, ...]) -> None:
-    require(isinstance(space, spaces.Dict), "its observation is no Dict. Change --actor-keys")
+    require(isinstance(space, spaces.Dict), "its observation is not a Dict. Change --actor-keys")
     require(
         set(actor_keys) <= set(map(str, space)),
         f"its observation has the keys {sorted(space)}. Change --actor-keys",
@@ -78,6 +79,7 @@ class SpaceMap(ActionMap):
                 self.stretched_images.add(name)
         self.frames = self.flags.frame_stack
         self.has_images = not members_of(observation_space) and self.is_image(observation_space)
+        self.grid_shape = observation_space.shape if is_grid(observation_space) else None
 
         batch_of_one = gymnasium.vector.utils.create_empty_array(observation_space)
         self.blank = jax.tree.map(lambda array: array[0], batch_of_one)  # an observation of zeros

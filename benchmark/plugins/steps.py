@@ -17,6 +17,7 @@ from .space_parts import CATEGORY_SPACES, bounds, parts
 from .spaces import SpaceMap
 
 LARGEST_VALUE = 1e19  # float32 cannot square more
+MISSING = -math.inf  # an info value that a step lacks. A NaN would set off JAX_DEBUG_NANS.
 # Keys of a report that are notes on a single step, and no part of an episode's record.
 STRAY_NOTE = "value outside its space"
 BROKEN_NOTE = "ended on a value that is not finite"
@@ -71,19 +72,20 @@ def info_keys(flags: Flags) -> dict[str, str]:
 
 
 def read_info(info: dict[str, Any], key: str, batch: tuple[int, ...] = ()) -> Any:
-    """Read one number for each environment, or NaN where there is none. a/b is a nested key."""
+    """Read one number for each environment, or else MISSING. a/b is a nested key."""
     value: Any = info
     is_given = True
     for name in [key] if key in info else key.split("/"):
         if not isinstance(value, dict) or value.get(name) is None:
-            return math.nan
+            return MISSING
         is_given = value.get(f"_{name}", True)  # how a vector marks the instances that gave it
         value = value[name]
     if isinstance(value, dict | str) or np.size(value) != math.prod(batch):
         found = [f"{key}/{name}" for name in value] if isinstance(value, dict) else value
-        raise UsageError(f"its info {key} is no single number but {found!r:.200}. Log one part")
+        raise UsageError(f"its info {key} is not a single number: {found!r:.200}. Log one part")
     numpy = jnp if isinstance(value, Array) else np
-    return numpy.where(is_given, numpy.asarray(value, np.float32).reshape(batch), np.nan)
+    value = numpy.asarray(value, np.float32).reshape(batch)
+    return numpy.where(is_given & (value > MISSING), value, MISSING)
 
 
 def find_strays(mapping: SpaceMap, observation: Any, size: int) -> Any:
@@ -107,7 +109,7 @@ def make_step(mapping: SpaceMap, raw: RawStep, keys: dict[str, str], mask: Any =
     """
     numpy = raw.reward.__array_namespace__()
     batch = raw.reward.shape[:1]
-    require((raw.reward.size,) == batch, "its reward is no single number")
+    require((raw.reward.size,) == batch, "its reward is not a single number")
     reward = raw.reward.ravel().astype("float32")
     terminated = raw.terminated.ravel().astype(bool)
     truncated = raw.truncated.ravel().astype(bool)

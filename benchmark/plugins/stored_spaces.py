@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from ..errors import require
 from ..files import Record, read_json, write_atomically
+from .actions import ActionMap
 from .flags import Flags
 from .space_parts import CATEGORY_SPACES, bounds, parts
 from .spaces import SpaceMap
@@ -81,9 +82,13 @@ def read_space(stored: Record) -> spaces.Space:
     return spaces.Discrete(int(sizes), start=int(start), dtype=dtype.type)
 
 
-def have_same_actions(first: SpaceMap, second: SpaceMap) -> bool:
+def have_same_actions(first: ActionMap, second: ActionMap) -> bool:
     """Tell whether each output of a network stands for the same action in both."""
-    if (first.action_choices is None) != (second.action_choices is None):
+    if first.members or second.members:
+        has_same_keys = list(map(str, first.members)) == list(map(str, second.members))
+        members = (first.members.values(), second.members.values())
+        return has_same_keys and all(map(have_same_actions, *members))
+    if first.continuous_size != second.continuous_size:
         return False
     if first.action_size != second.action_size or not np.array_equal(first.bounded, second.bounded):
         return False

@@ -43,6 +43,8 @@ class Supervisor:
         self.called_back_step = run.counters.step
         self.learners: dict[int, Any] = {}  # before and after the last call, by their steps
         self.replay: Any = None  # after the last call
+        self.first_observation: Any = None
+        self.observation_has_varied = False
         rows = [row for row in read_metrics(run.folder) if row["step"] <= run.counters.step]
         self.non_finite_endings = int(rows[-1].get("train/non_finite_endings", 0)) if rows else 0
 
@@ -61,16 +63,24 @@ class Supervisor:
             step += int(summary.steps)
         require(
             not summaries[-1].findings.get("devices_disagree"),
-            f"The devices came to different agents before step {step}. All that changes the agent "
+            f"The devices' agents came to differ before step {step}. All that changes the agent "
             "must go through env.mean_over_devices. Fix that, or give --devices 1.",
         )
         self.learners[step] = learner
 
+        if not self.observation_has_varied:
+            self.compare_observations(summaries[-1].observations)
         for summary in summaries:
             self.complete_metrics(summary)
         for summary in summaries[:-1]:
             run.count(summary, end_time=run.last_tick + pace)
         return summaries[-1]
+
+    def compare_observations(self, sample: Any) -> None:
+        leaves = jax.tree.leaves(sample)
+        self.first_observation = self.first_observation or [leaf[0] for leaf in leaves]
+        pairs = zip(leaves, self.first_observation, strict=True)
+        self.observation_has_varied = any((leaf != first).any() for leaf, first in pairs)
 
     def complete_metrics(self, summary: Any) -> None:
         flags = self.run.flags
@@ -107,9 +117,8 @@ class Supervisor:
     def on_close(self, error: BaseException | None) -> None:
         run = self.run
         if error and not run.result["failure"] and not isinstance(error, OSError):
-            run.result["failure"] = type(
-                error
-            ).__name__  # `on_save` then leaves the environment be.
+            # With a failure on record, `on_save` does not call the environment.
+            run.result["failure"] = type(error).__name__
             self.save_after_error()
         device_memory = jax.devices()[0].memory_stats() or {}
         run.result.setdefault("eval_cut_episodes", 0)

@@ -111,10 +111,10 @@ def require_trusted(run: Path, stored: Record, given: Record) -> None:
         opening = f"{run} names {path}"
         remedy = f"If you trust it, give it yourself with {as_flag(setting)}."
         is_program = module.partition(".")[0] in sys.stdlib_module_names or "__main__" in module
-        require(not is_program, f"{opening}, which is no environment's module. {remedy}")
+        require(not is_program, f"{opening}, which is not an environment's module. {remedy}")
         require(not came_with_run(module, run), f"{opening}, which came with it. {remedy}")
         is_right = is_of_its_kind(setting, path, is_argument=(setting, path) not in called)
-        require(is_right, f"{opening}, which is no such class. {remedy}")
+        require(is_right, f"{opening}, which is not a class of that kind. {remedy}")
     for setting, text in arguments_in(stored):
         if text not in [*texts_in(given), *(each for _, each in arguments_in(given))]:
             require_harmless_path(run, setting, text)

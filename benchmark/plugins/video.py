@@ -18,6 +18,20 @@ from .environment import Environment
 from .envpool_envs import envpool_frame_rate
 from .identity import import_name
 
+GIF_FILTERS = (  # at most 20 frames per second and 300 pixels across, in the video's own 64 colours
+    "fps='min(source_fps,20)',scale='min(iw,300)':-1,split[frames][again];"
+    "[frames]palettegen=64[palette];[again][palette]paletteuse=dither=none"
+)
+
+
+def open_video(path: Path, rate: float) -> Any:
+    get_writer = import_name("imageio.v2:get_writer", "Install imageio[ffmpeg].")
+    options: dict[str, Any] = {"fps": rate, "ffmpeg_log_level": "error", "macro_block_size": 2}
+    if path.suffix == ".gif":
+        options |= {"codec": "gif", "pixelformat": "pal8", "quality": None, "macro_block_size": 1}
+        options |= {"output_params": ["-vf", GIF_FILTERS]}
+    return get_writer(path, format="FFMPEG", **options)
+
 
 class Window:
     """Shows pictures at real speed, until the user closes it."""
@@ -70,9 +84,7 @@ class Filmed:
         self.outputs: list[Any] = [Window(rate)] if flags.render else []
         if flags.capture_video and path:
             path.parent.mkdir(exist_ok=True)
-            open_video = import_name("imageio.v2:get_writer", "Install imageio[ffmpeg].")
-            writer = open_video(path, fps=rate, macro_block_size=2, ffmpeg_log_level="error")
-            self.outputs.append(writer)
+            self.outputs.append(open_video(path, rate))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)

@@ -26,7 +26,7 @@ def spaces_of(module: ModuleType, folder: Path, flags: Any) -> Any:
     for _, path, named in modules_named(vars(flags)):
         require(
             named in sys.modules,
-            f"{folder} has no sound spaces.json, and loading a policy imports nothing. If you "
+            f"{folder} has no readable spaces.json, and loading a policy imports nothing. If you "
             f"trust {path}, import {named} first.",
         )
     require_trusted(folder, vars(flags), {})

@@ -12,14 +12,14 @@ import numpy as np
 from gymnasium import spaces
 
 from ..errors import RunError, UsageError, warn
-from ..plugins.actions import is_sound_mask
+from ..plugins.actions import find_action_scale, is_sound_mask
 from ..plugins.backends import open_source
 from ..plugins.environment import Environment
-from ..plugins.space_parts import bounds
+from ..plugins.space_parts import parts, paths_in
 from ..plugins.steps import make_step
 from ..plugins.trust import require_trusted
 from ..script.module import as_our_errors
-from .graph import MASK_INPUT, MEMORY_INPUT, Input, assemble, paths_in
+from .graph import MASK_INPUT, MEMORY_INPUT, Input, assemble
 from .playing import Policy, member
 from .stepping import choose_actions
 
@@ -34,7 +34,7 @@ Feed = dict[str, np.ndarray]  # a batch for each of the graph's inputs
 
 class Case(NamedTuple):
     feed: Feed
-    actions: np.ndarray
+    actions: Any  # in the containers of the action space
     memory: np.ndarray | None = None
 
 
@@ -89,7 +89,7 @@ def made_up_observed_masks(policy: Policy, size: int) -> list[np.ndarray]:
     def draw(blank: np.ndarray) -> np.ndarray:
         mask = random.random((size, *blank.shape)) < 0.7
         mask[..., 0] = True
-        if blank.shape[-2:] == mapping.possible.shape and mapping.action_size > 1:
+        if blank.shape[-2:] == mapping.possible.shape and len(mapping.possible) > 1:
             mask &= mapping.possible
         return mask
 
@@ -167,20 +167,17 @@ def simulated_case(policy: Policy, folder: Path, inputs: list[Input]) -> Case:
     return Case(feed, env.decode(np.asarray(chosen)))
 
 
-def error_between(policy: Policy, actual: np.ndarray, expected: np.ndarray) -> float:
+def error_between(space: Any, actual: np.ndarray, expected: np.ndarray) -> float:
     """The largest, as a share of each action's range, or of its size where it has no bounds."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return np.inf
     actual = actual.reshape(len(actual), -1).astype(float)
     expected = expected.reshape(len(expected), -1).astype(float)
-    if policy.action_space.dtype.kind != "f":
+    if space.dtype.kind != "f":
         wrong = (actual != expected).any(axis=1).sum()  # Rounding can tip one choice that is level.
         return float(wrong > len(actual) // 100)
-    mapping = policy.mapping
-    low, high = np.where(mapping.bounded, np.array(bounds(policy.action_space)), 0)
-    span = np.where(
-        mapping.bounded, high.astype(float) - low, 2 * abs(expected).max(axis=0).clip(1)
-    )
+    scale = find_action_scale(space, starts_at_zero=False)
+    span = 2 * np.where(scale.bounded, scale.reach, abs(expected).max(axis=0).clip(1))
     return float((abs(actual - expected) / np.where(span > 0, span, 1)).max())
 
 
@@ -193,9 +190,10 @@ def largest_error(policy: Policy, folder: Path, session: Any, inputs: list[Input
         warn(f"The graph is checked on made-up observations alone, with no simulator. {error}")
     errors = []
     for case in cases:
-        actions, *memories = session.run(None, case.feed)
-        errors.append(error_between(policy, actions, case.actions))
+        outputs = session.run(None, case.feed)
+        for actual, part in zip(outputs, parts(policy.action_space, case.actions), strict=False):
+            errors.append(error_between(part.space, actual, part.value))
         if case.memory is not None:
-            relative = abs(memories[0] - case.memory) / (1 + abs(case.memory))
+            relative = abs(outputs[-1] - case.memory) / (1 + abs(case.memory))
             errors.append(relative.max() / MEMORY_SLACK)
     return float(np.max(errors))

@@ -22,17 +22,23 @@ SYNONYMS = {
     "env_backend": "eval_env_backend",
     "episodes": "eval_episodes",
 }
-SCRIPT_HELP = "the file that plays the run, if it is not ours, such as the run's own script.py"
+SCRIPT_HELP = "the algorithm file to use, if not a built-in one, such as the run's script.py"
 DEFAULT_OPSET = 17
 
 
 def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="a run's folder")
-    add("--out", type=Path, default=Path("policy.onnx"), metavar="FILE", help="(policy.onnx)")
-    add("--checkpoint", choices=["last", "best"], help="by default the last, of a finished run")
+    add(
+        "--out", type=Path, default=Path("policy.onnx"), metavar="FILE", help="default: policy.onnx"
+    )
+    add(
+        "--checkpoint",
+        choices=["last", "best"],
+        help="the checkpoint to export (default: the last, of a finished run)",
+    )
     add("--risk-level", type=float, metavar="X", help="for DPPO trained with --risk-range")
-    add("--opset", type=count, default=DEFAULT_OPSET, metavar="N", help="ONNX's version (17)")
+    add("--opset", type=count, default=DEFAULT_OPSET, metavar="N", help="ONNX opset (default: 17)")
     add("--script", metavar="FILE", help=SCRIPT_HELP)
 
 
@@ -41,7 +47,7 @@ def export(options: argparse.Namespace, _: list[str]) -> int:
     script_for(folder, options.script)
     require(
         options.checkpoint or is_finished(folder),
-        f"{folder} is unfinished. Finish it with --resume, or take it as it stands with "
+        f"{folder} is unfinished. Finish it with --resume, or export it as it is with "
         "--checkpoint last.",
     )
     require(not options.out.is_dir(), f"{options.out} is a folder. Give --out a file's name.")
@@ -56,8 +62,15 @@ def export(options: argparse.Namespace, _: list[str]) -> int:
 
 def add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs at any depth")
+    add(
+        "folders",
+        nargs="+",
+        type=Path,
+        metavar="DIR",
+        help="folders to search for runs, at any depth",
+    )
     add("--script", nargs="+", default=[], metavar="FILE", help=SCRIPT_HELP)
+    add("--record", type=Path, metavar="FILE", help="write the steps as an .npz, for --dataset")
 
 
 def finished_runs(roots: list[Path]) -> list[Path]:
@@ -79,6 +92,10 @@ def finished_runs(roots: list[Path]) -> list[Path]:
 def evaluate(options: argparse.Namespace, other_flags: list[str]) -> int:
     flags = {SYNONYMS.get(name, name): value for name, value in from_arguments(other_flags).items()}
     request = {"folders": finished_runs(options.folders), "flags": flags, "scripts": options.script}
+    if record := options.record:
+        require(record.suffix == ".npz", f"--record needs a name that ends in .npz, not {record}.")
+        require(not record.exists(), f"{record} exists. Move it away, or give another --record.")
+        request["record"] = record.absolute()
     status = in_a_process("evaluate", request)
     if not status:
         print("Next:", shlex.join(["jitrl", "report", *map(str, options.folders)]))

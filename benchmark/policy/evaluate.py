@@ -21,6 +21,7 @@ from ..script.answering import type_of_hint
 from ..script.check_flags import FlagType
 from ..script.module import as_our_errors, load_file
 from ..secrets import shareable
+from .recording import Recorded
 from .stored import file_for, read_agent
 from .worker import serve, write_whole
 
@@ -32,6 +33,7 @@ HOW_SHOWN = (
     "async_envs",
     "render",
     "capture_video",
+    "video_format",
     "render_fps",
 )
 CHANGES = (
@@ -152,14 +154,18 @@ def make_trial(run: OpenedRun, condition: Flags) -> Trial:
     return Trial(run.module, run.folder, flags, changes)
 
 
-def play(trial: Trial) -> None:
+def play(trial: Trial, dataset: str | None) -> None:
     module = trial.module
     trial.path.parent.mkdir(exist_ok=True)
     envs = module.seams().evaluation_envs  # It keeps a JAX one, compiled, for the next seed.
-    with contextlib.closing(envs.open(trial.flags, trial.path.with_suffix(".mp4"))) as env:
+    video = trial.path.with_suffix(f".{trial.flags.video_format}")
+    with contextlib.closing(envs.open(trial.flags, video)) as env:
         agent, step = read_agent(module, trial.folder, trial.flags, env)
         print(f"{trial.folder} with {json.dumps(shareable(trial.changes))}, ", end="")
-        returns, metrics = module.evaluate(trial.flags, agent, env, step)
+        played = Recorded(env) if dataset else env
+        returns, metrics = module.evaluate(trial.flags, agent, played, step)
+        if dataset:
+            played.write(Path(dataset), module.longest_episode(trial.flags, env))
     record = {
         "changes": trial.changes,
         "episodes": trial.episodes,
@@ -179,7 +185,9 @@ def noting_faults(faults: dict[str, Exception]) -> Iterator[None]:
         faults[str(error)] = error
 
 
-def evaluate_all(folders: list[str], flags: Flags, scripts: list[str]) -> int:
+def evaluate_all(
+    folders: list[str], flags: Flags, scripts: list[str], record: str | None = None
+) -> int:
     """One run's fault does not stop the others. It is named, and sets the exit status."""
     faults: dict[str, Exception] = {}
     runs = []
@@ -191,9 +199,11 @@ def evaluate_all(folders: list[str], flags: Flags, scripts: list[str]) -> int:
         with noting_faults(faults), as_our_errors(run.module):
             trial = make_trial(run, condition)
             trials[trial.path] = trial
+    is_one = len(trials) <= 1 or not record
+    require(is_one, f"--record takes one run under one condition, and these make {len(trials)}.")
     for trial in trials.values():
         with noting_faults(faults), as_our_errors(trial.module):
-            play(trial)
+            play(trial, record)
     if not faults:
         return 0
     *others, last = faults.values()

@@ -18,7 +18,7 @@ from ..secrets import shareable
 from .api import load_policy
 from .checking import largest_error
 from .command import DEFAULT_OPSET
-from .graph import MASK_INPUT, MEMORY_INPUT, MEMORY_OUTPUT, build_graph, inputs_of
+from .graph import MASK_INPUT, MEMORY_INPUT, MEMORY_OUTPUT, action_outputs, build_graph, inputs_of
 from .playing import Policy
 from .stored import file_for
 from .worker import serve, write_whole
@@ -80,7 +80,7 @@ def require_replaceable(out: Path, folder: Path) -> None:
     run_id = read_json(folder / "config.json").get("run_id")
     require(
         run_id and about.get("run_id") == run_id,
-        f"{out} exists, and is no export of {folder}. Move it away, or give another --out.",
+        f"{out} exists, and is not an export of {folder}. Move it away, or give another --out.",
     )
 
 
@@ -115,7 +115,8 @@ def export(folder: str, out: str, settings: Record, opset: int = DEFAULT_OPSET) 
         )
     write_whole(Path(out), content)
     listing = ", ".join(f"{each.name} {each.space.dtype} {each.space.shape}" for each in inputs)
-    print(f"Wrote {out}: batches of {listing} to actions, within {worst:.1g} of their range.")
+    outputs = ", ".join(action_outputs(policy))
+    print(f"Wrote {out}: batches of {listing} to {outputs}, within {worst:.1g} of their range.")
     for sentence in feeding_advice(policy):
         print(sentence)
     return 0

@@ -14,7 +14,7 @@ import onnx
 from gymnasium import spaces
 from onnx import helper
 
-from ..plugins.space_parts import parts
+from ..plugins.space_parts import named_leaves, parts, paths_in
 from ..plugins.spaces import SpaceMap
 from .playing import Policy
 from .stepping import Stepper
@@ -36,11 +36,9 @@ class Input(NamedTuple):
         return np.int32 if is_category else np.float32
 
 
-def paths_in(space: Any) -> list[tuple]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return [()]
-    keys: Any = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
-    return [(key, *rest) for key in keys for rest in paths_in(space[key])]
+def action_outputs(policy: Policy) -> dict[str, Any]:
+    """Name the space of each output: `actions`, or parts of that such as actions/gear."""
+    return named_leaves(policy.action_space, policy.action_space, "actions")
 
 
 def inputs_of(policy: Policy) -> list[Input]:
@@ -59,7 +57,7 @@ def inputs_of(policy: Policy) -> list[Input]:
     inputs = []
     for path, part in zip(paths_in(seen), parts(seen, seen), strict=True):
         name = "/".join([*start, *map(str, path)])
-        if name in ("actions", MEMORY_OUTPUT, *beside):  # Those names are taken.
+        if name in (*action_outputs(policy), MEMORY_OUTPUT, *beside):  # Those names are taken.
             name = f"obs/{name}"
         origin = np.array(policy.flags.observation_origin.get(part.name, 0.0))
         inputs.append(Input(name, path, part.space, origin))
@@ -112,9 +110,10 @@ def convert_core(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelP
         if mapping.mask_source:
             mask = mapping.find_mask(seen, {MASK_INPUT: mask}, (1,)) != 0
         chosen, memory = stepper.step(policy.agent, frame, mask, memory)
-        action = mapping.decode(chosen)[0]
-        action = action.astype("float32" if action.dtype.kind == "f" else "int32")
-        return [action] if memory is None else [action, memory[0]]
+        outputs = []
+        for _, _, actions in parts(policy.action_space, mapping.decode(chosen)):
+            outputs.append(actions[0].astype("float32" if actions.dtype.kind == "f" else "int32"))
+        return outputs if memory is None else [*outputs, memory[0]]
 
     # Traced first and for one observation, so that the file's code may use len() and any library.
     shapes = [jax.ShapeDtypeStruct(each.space.shape, each.inner_type) for each in inputs]
@@ -170,15 +169,15 @@ class GraphBuilder:
             name = self.apply("Sub", [wide, origin], f"{name}:near")
         return self.cast(name, inner_name, given.inner_type)
 
-    def give_actions(self, actions: str, space: Any) -> str:
+    def give_actions(self, actions: str, name: str, space: Any) -> str:
         if isinstance(space, spaces.Box) and space.dtype == np.float64:
             # float32 has rounded them past their bounds.
-            low = self.constant("actions:low", space.low)
-            high = self.constant("actions:high", space.high)
-            actions = self.cast(actions, "actions:wide", np.float64)
-            actions = self.apply("Max", [actions, low], "actions:above")
-            actions = self.apply("Min", [actions, high], "actions:inside")
-        return self.cast(actions, "actions", space.dtype)
+            low = self.constant(f"{name}:low", space.low)
+            high = self.constant(f"{name}:high", space.high)
+            actions = self.cast(actions, f"{name}:wide", np.float64)
+            actions = self.apply("Max", [actions, low], f"{name}:above")
+            actions = self.apply("Min", [actions, high], f"{name}:inside")
+        return self.cast(actions, name, space.dtype)
 
 
 def build_graph(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelProto:
@@ -188,11 +187,12 @@ def build_graph(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelPr
     for given, inner in zip(inputs, core.input, strict=True):
         builder.take_input(given, inner.name)
     builder.nodes += core.node
-    actions = builder.give_actions(core.output[0].name, policy.action_space)
 
-    outputs = [declare(actions, policy.action_space)]
+    outputs = []
+    for inner, (name, space) in zip(core.output, action_outputs(policy).items(), strict=False):
+        outputs.append(declare(builder.give_actions(inner.name, name, space), space))
     if policy.memory_size:
-        memory = builder.apply("Identity", [core.output[1].name], MEMORY_OUTPUT)
+        memory = builder.apply("Identity", [core.output[-1].name], MEMORY_OUTPUT)
         outputs.append(declare(memory, inputs[-1].space))
     used = names_used_by(builder.nodes)
     graph = helper.make_graph(

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ..errors import UsageError, require
-from ..plugins.actions import is_sound_mask
+from ..plugins.actions import is_by_member, is_sound_mask
 from ..plugins.resolving import can_sample
 from ..plugins.space_parts import CATEGORY_SPACES, bounds, parts
 from ..plugins.spaces import SpaceMap
@@ -176,22 +176,21 @@ class Policy:
     def encode(self, observations: Any, actions: Any) -> tuple[Any, np.ndarray]:
         """A batch of the environment's observations and actions, as the networks have them."""
         mapping = self.mapping
-        require(
-            not self.memory_size, "A policy with a memory or frames learns from no single steps."
-        )
+        require(not self.memory_size, "A policy with memory or frames needs whole episodes.")
         seen, batch = self.gather(observations)
         size = math.prod(batch)
-        actions = np.asarray(actions)
-        shape = (*batch, *self.action_space.shape)
-        require(actions.shape == shape, f"The actions have the shape {actions.shape}, not {shape}.")
-        rows = actions.reshape(size, -1)
-        is_inside = (rows >= mapping.low) & (rows <= mapping.high)
-        require(is_inside.all(), f"Some actions are outside {self.action_space}.")
-        if mapping.action_choices is None:
-            reach = np.where(mapping.scale.reach > 0, mapping.scale.reach, 1)
-            chosen = ((rows - mapping.scale.centre) / reach).astype("float32")
-        else:
-            chosen = np.array([mapping.indices_of(row) for row in rows])
+        try:
+            actions = as_arrays(self.action_space, actions)
+        except (LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"The actions do not fit {self.action_space}: {error!r}.") from None
+        for _, space, values in parts(self.action_space, actions):
+            shape = (*batch, *space.shape)
+            fits = values.shape == shape
+            require(fits, f"The actions have the shape {values.shape}, not {shape}.")
+            low, high = bounds(space)
+            rows = values.reshape(size, -1)
+            require(((rows >= low) & (rows <= high)).all(), f"Some actions are outside {space}.")
+        chosen = mapping.encode_actions(actions, size)
         return mapping.encode(self.whole_observation(seen, size), (size,)), chosen
 
     def save(self, folder: PathLike) -> None:
@@ -216,8 +215,11 @@ class Policy:
         try:
             if given is None:
                 mask = mapping.mask_in(seen, (math.prod(batch),))
+            elif is_by_member(self.action_space, given):
+                mask = mapping.encode_mask(given, batch)
             else:
-                mask = mapping.encode_mask(as_mask_array(given, mapping.action_size, batch), batch)
+                rows = len(mapping.action_choices)
+                mask = mapping.encode_mask(as_mask_array(given, rows, batch), batch)
         except (UsageError, ValueError):
             wanted = (*batch, int(mapping.action_choices.sum()))
             raise UsageError(f"The action_mask needs booleans of shape {wanted}.") from None
@@ -245,7 +247,7 @@ class Policy:
 
         `memory` is None at an episode's start. In a batch, zeros start a single row afresh.
         """
-        require(self.can_sample or not sample, "This file's act takes no key to sample.")
+        require(self.can_sample or not sample, "This file's act has no key to sample with.")
         if action_mask is not None and self.mapping.mask_key and isinstance(observation, Mapping):
             observation = {self.mapping.mask_key: action_mask} | dict(observation)
         seen, batch = self.gather(observation)
@@ -259,7 +261,13 @@ class Policy:
         actions = self.mapping.decode(np.asarray(chosen))
         if memory is not None:
             memory = np.array(memory).reshape(*batch, -1)
-        return actions.reshape((*batch, *self.action_space.shape))[()], memory
+
+        def unflatten(rows: np.ndarray) -> Any:
+            return rows.reshape((*batch, *rows.shape[1:]))[()]
+
+        if not self.mapping.members:  # That is a little faster.
+            return unflatten(actions), memory
+        return jax.tree.map(unflatten, actions), memory
 
     def __call__(self, observation: Any, action_mask: Any = None, *, sample: bool = False) -> Any:
         """The most likely action, or with `sample` a drawn one."""

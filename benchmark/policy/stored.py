@@ -19,10 +19,12 @@ def script_for(folder: Path, script: PathLike | None) -> PathLike:
     """The one that the user named, or ours. A folder's own script.py runs only if it is named."""
     require(folder.is_dir(), f"{folder} is not a folder.")
     algorithm = read_json(folder / "config.json").get("algorithm")
-    require(isinstance(algorithm, str), f"{folder} holds no run: it has no sound config.json.")
+    require(isinstance(algorithm, str), f"{folder} holds no run: it has no readable config.json.")
     require(algorithm not in PEERS, f"{folder} is a run of {algorithm}, which keeps no policy.")
     is_ours = algorithm in shipped_scripts()
-    require(script or is_ours, f"{folder} was trained by {algorithm}, which is not ours. {NAME_IT}")
+    require(
+        script or is_ours, f"{folder} was trained by {algorithm}, which is not built in. {NAME_IT}"
+    )
     return script or str(algorithm)
 
 

@@ -105,7 +105,7 @@ def train(
     flags = with_plain_names(flags, "The call")
     require(not {"watch", "print_config", "help"} & flags.keys(), "train only trains.")
     is_main = threading.current_thread() is threading.main_thread()
-    require(is_main, "Call train on the main thread, which alone hears an interrupt.")
+    require(is_main, "Call train on the main thread, because only it receives interrupts.")
     module = load_file(algorithm)
     if not (flags.get("resume") or flags.get("run_dir") or flags.get("resume_if_present")):
         named = vars(module.Flags()) | flags
@@ -117,7 +117,7 @@ def train(
     finally:
         GIVEN_OBJECTS.clear()
     if status == 128 + signal.SIGINT:
-        raise KeyboardInterrupt(f"The run is saved. Go on with resume={str(folder)!r}.")
+        raise KeyboardInterrupt(f"The run is saved. Continue with resume={str(folder)!r}.")
     if status:  # The signal was meant to end this program too.
         raise SystemExit(status)
     return TrainedRun(folder, read_json(folder / "result.json"), read_metrics(folder))

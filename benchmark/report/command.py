@@ -13,14 +13,34 @@ def target(text: str) -> tuple[str, float]:
 
 def add_report_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs at any depth")
-    add("--out", type=Path, metavar="DIR", help="by default report/ in the first folder")
-    add("--target-return", nargs="+", type=target, default=[], metavar="[ID=]X", help="to time")
-    add("--baseline", metavar="NAME", help="the row that others are compared with; the first")
+    add(
+        "folders",
+        nargs="+",
+        type=Path,
+        metavar="DIR",
+        help="folders to search for runs, at any depth",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="output folder (default: report/ in the first folder)",
+    )
+    add(
+        "--target-return",
+        nargs="+",
+        type=target,
+        default=[],
+        metavar="[ID=]X",
+        help="the return to report the time to",
+    )
+    add(
+        "--baseline", metavar="NAME", help="the row to compare the others with (default: the first)"
+    )
     add("--reference", type=Path, metavar="FILE", help="TOML with lines like ID = [low, high]")
     add("--metrics", nargs="+", default=[], metavar="KEY", help="also plot these logged metrics")
     add("--labels", nargs="+", default=[], metavar="NAME=TEXT", help="show a variant as this text")
-    add("--band", choices=BANDS, default=BANDS[0], help="what is drawn around each curve")
+    add("--band", choices=BANDS, help="drawn around curves (default: seeds; from four, interval)")
 
 
 def report(options: argparse.Namespace, _: list[str]) -> int:

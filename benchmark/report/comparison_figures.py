@@ -11,34 +11,28 @@ from ..files import file_name
 from .aggregate import TITLES, Comparison
 from .conditions import MEASURES, Condition, describe, show_change
 from .estimates import Estimate
-from .style import PANEL_HEIGHT, Look, colour, column_figure, draw_curve, look, name_axis, wrap
+from .style import Look, Pictures, colour, draw_curve, look, name_axis, panel_figure, wrap
 
-PROFILES = "Performance profiles"
-LEARNING = "Learning across environments"
+CURVES = {  # by file: the title, the horizontal axis and the vertical one
+    "profiles": ("Performance profiles", "score", "fraction of runs above"),
+    "curves": ("Learning across environments", "step", "interquartile mean score"),
+    "curves-by-time": ("Learning across environments", "time", "interquartile mean score"),
+}
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 3)))
 
 
-def draw_intervals(comparison: Comparison, path: Path, legend: dict[str, Look]) -> None:
-    """A panel for each statistic, with a bar for each variant."""
+def draw_intervals(comparison: Comparison, axes: Axes, statistic: str) -> None:
+    """Draw a bar for each variant."""
     variants = comparison.complete
-    names = [name for name in TITLES if any(name in each.estimates for each in variants)]
-    height = 0.45 + 0.09 * min(len(variants), 40)
-    count = len(comparison.scales)
-    title = f"Normalised scores on {count} environment{'s' if count > 1 else ''}"
-
-    with column_figure(path, title, [height] * len(names), legend) as panels:
-        for axes, name in zip(panels, names, strict=True):
-            for place, variant in enumerate(variants):
-                if estimate := variant.estimates.get(name):
-                    ends = [estimate.low, estimate.high]
-                    axes.plot(ends, [place, place], color=colour(variant.style), lw=4, alpha=0.4)
-                    axes.plot(estimate.centre, place, **look(variant.style))
-            axes.set(yticks=[], ylim=(len(variants) - 0.4, -0.6))
-            axes.set_title(TITLES[name], loc="left")
-        if comparison.baseline and len(variants) > 1:
-            panels[-1].axvline(0.5, color="grey", linestyle=":")
-            heading = f"Probability of improvement over {comparison.baseline.label}"
-            panels[-1].set_title(wrap(heading, 50), loc="left")
+    for place, variant in enumerate(variants):
+        if estimate := variant.estimates.get(statistic):
+            ends = [estimate.low, estimate.high]
+            axes.plot(ends, [place, place], color=colour(variant.style), lw=4, alpha=0.4)
+            axes.plot(estimate.centre, place, **look(variant.style))
+    axes.set(yticks=[], ylim=(len(variants) - 0.4, -0.6), xlabel=TITLES[statistic])
+    if comparison.baseline and statistic == list(TITLES)[-1]:
+        axes.axvline(0.5, color="grey", linestyle=":")
+        axes.set_xlabel(wrap(f"Probability of improvement over {comparison.baseline.label}", 50))
 
 
 def draw_curves(comparison: Comparison, axes: Axes, axis: str, y_name: str) -> None:
@@ -50,25 +44,27 @@ def draw_curves(comparison: Comparison, axes: Axes, axis: str, y_name: str) -> N
     axes.set_ylabel(y_name)
 
 
-def draw_comparison(comparison: Comparison, out: Path) -> dict[str, Path]:
-    """The PNG of each figure, by what it shows."""
-    if not comparison.complete:
+def draw_comparison(comparison: Comparison, out: Path) -> Pictures:
+    variants = comparison.complete
+    if not variants:
         return {}
-    legend = {variant.label: look(variant.style) for variant in comparison.complete}
+    legend = {variant.label: look(variant.style) for variant in variants}
+    count = len(comparison.scales)
+    title = f"Normalised scores on {count} environment{'s' if count > 1 else ''}"
+    height = 0.6 + 0.09 * min(len(variants), 40)
+    pictures: Pictures = {}
+    for statistic, heading in TITLES.items():
+        if any(statistic in variant.estimates for variant in variants):
+            suffix = f"-{statistic}" if pictures else ""
+            pictures[heading] = out / f"aggregate-scores{suffix}.png"
+            with panel_figure(pictures[heading], title, legend, height) as axes:
+                draw_intervals(comparison, axes, statistic)
 
-    scores = out / "aggregate-scores.png"
-    draw_intervals(comparison, scores, legend)
-
-    profiles = out / "aggregate-profiles.png"
-    with column_figure(profiles, PROFILES, [PANEL_HEIGHT], legend) as panels:
-        draw_curves(comparison, panels[0], "score", "share of runs above")
-
-    curves = out / "aggregate-curves.png"
-    with column_figure(curves, LEARNING, [PANEL_HEIGHT] * 2, legend) as panels:
-        draw_curves(comparison, panels[0], "step", "interquartile mean score")
-        draw_curves(comparison, panels[1], "time", "interquartile mean score")
-
-    return {"Scores across environments": scores, PROFILES: profiles, LEARNING: curves}
+    for name, (heading, axis, y_name) in CURVES.items():
+        path = pictures[f"{heading}, by {axis}"] = out / f"aggregate-{name}.png"
+        with panel_figure(path, heading, legend) as axes:
+            draw_curves(comparison, axes, axis, y_name)
+    return pictures
 
 
 class Line(NamedTuple):
@@ -112,37 +108,39 @@ def draw_line(axes: Axes, places: list[Any], estimates: list[Estimate], line_loo
     axes.fill_between(places, lows, highs, color=line_look["color"], alpha=0.1, lw=0)
 
 
-def draw_sweep(conditions: list[Condition], swept: str, path: Path) -> None:
-    """A panel for each of the first four measures, against the change that was swept."""
+def draw_sweep(conditions: list[Condition], swept: str, out: Path) -> Pictures:
+    """Draw a panel for each of the first four measures, against the change that was swept."""
     lines = group_into_lines(conditions, swept)
     looks = choose_looks(lines)
     legend = {" ".join(line).strip(): line_look for line, line_look in looks.items()}
     measured = dict.fromkeys(key for each in conditions for key in each.measures)
     measures = sorted(measured, key=lambda key: [*MEASURES, key].index(key))[:4]
     is_numeric = all(is_number(each.changes[swept]) for each in conditions)
-    heights = [0.85 * PANEL_HEIGHT] * len(measures)
+    env_id = conditions[0].group.env_id
 
-    with column_figure(path, conditions[0].group.env_id, heights, legend) as panels:
-        for axes, measure in zip(panels, measures, strict=True):
+    pictures: Pictures = {}
+    for measure in measures:
+        name = MEASURES.get(measure, measure.removeprefix("eval/")).lower()
+        subject = f"{env_id} {swept} {name}" if pictures else f"{env_id} {swept}"
+        path = pictures[f"{env_id}: {name} by {swept}"] = out / f"sweep-{file_name(subject)}.png"
+        with panel_figure(path, env_id, legend) as axes:
             for line, members in lines.items():
                 points = [each for each in members if measure in each.measures]
                 values = [each.changes[swept] for each in points]
                 places = values if is_numeric else [name_on_axis(value) for value in values]
                 draw_line(axes, places, [each.estimates()[measure] for each in points], looks[line])
-            name = MEASURES.get(measure, measure.removeprefix("eval/")).lower()
             axes.set(xlabel=swept, ylabel=wrap(name, 20))
+    return pictures
 
 
-def draw_sweeps(conditions: list[Condition], out: Path) -> dict[str, Path]:
-    """One for each environment and each change that took several values there."""
+def draw_sweeps(conditions: list[Condition], out: Path) -> Pictures:
+    """Draw each change that took several values on an environment."""
     sweeps = collections.defaultdict(list)
     pictures = {}
     for each in conditions:
         for key in each.changes:
             sweeps[each.group.env_id, key].append(each)
-    for (env_id, key), members in sweeps.items():
+    for (_, key), members in sweeps.items():
         if len({str(each.changes[key]) for each in members}) > 1:
-            path = out / f"sweep-{file_name(f'{env_id} {key}')}.png"
-            draw_sweep(members, key, path)
-            pictures[f"{env_id} against {key}"] = path
+            pictures |= draw_sweep(members, key, out)
     return pictures

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import warn
 from ..run_folder import EVALUATIONS, Record, read_json
 from ..secrets import shareable
-from .estimates import Estimate, caveat, estimate, estimate_mean, statistic_name
+from .estimates import Estimate, caveat, estimate, estimate_metric, statistic_name
 from .grouping import Group
 from .summary import finite, remarks_on_runs, show_return
 from .tables import Rows, plain_text
@@ -47,14 +47,7 @@ class Condition:
         return len(self.measures["eval/return"])
 
     def estimates(self) -> dict[str, Estimate]:
-        """Means over seeds. The interval of a rate stays within 0 and 1."""
-        found = {}
-        for key, values in self.measures.items():
-            is_total = "return" in key or key.endswith("_sum")
-            is_rate = not is_total and values.min() >= 0 and values.max() <= 1
-            mean = estimate_mean(values)
-            found[key] = Estimate(*np.clip(mean, 0, 1)) if is_rate else mean
-        return found
+        return {key: estimate_metric(key, values) for key, values in self.measures.items()}
 
     def notes(self) -> list[str]:
         _, low, high = map(finite, self.estimates()["eval/return"])
@@ -77,7 +70,7 @@ def read_evaluations(group: Group) -> list[Record]:
             if not {"changes", "episodes", "metrics"} <= record.keys():
                 warn(f"{path} is damaged, and is left out. Run jitrl evaluate again.")
             elif record.get("trained_steps") != run.result.get("env_steps"):
-                warn(f"{path} is left out: the run has trained on since. Run jitrl evaluate again.")
+                warn(f"{path} is left out: the run has trained further. Run jitrl evaluate again.")
             else:
                 records.append(record)
     return records

@@ -13,6 +13,7 @@ from .loading import SHORTENED_RETURN, STEP, TIME, VALUE, StoredRun
 from .tables import Rows
 
 AXES = {STEP: "step", TIME: "time"}
+FEWEST_FOR_A_BAND = 4  # seeds
 POINTS = 120  # of a curve
 
 
@@ -33,7 +34,13 @@ class Panel(NamedTuple):
     along: int = STEP
 
 
-def curve_of(group: Group, key: str, along: int, band: str) -> Curve | None:
+def band_of(group: Group, band: str | None) -> str:
+    """Choose the default band. The interval of very few seeds would fill the axes."""
+    return band or ("seeds" if len(group.runs) < FEWEST_FOR_A_BAND else "interval")
+
+
+def curve_of(group: Group, key: str, along: int, band: str | None) -> Curve | None:
+    band = band_of(group, band)
     if (key, along) not in group.curves:
         group.curves[key, along] = None
         series = [run.series[key] for run in group.runs if key in run.series]
@@ -75,7 +82,7 @@ def panels_of(groups: list[Group], metrics: Sequence[str]) -> list[Panel]:
     return panels
 
 
-def curves_of(groups: list[Group], metrics: Sequence[str], band: str) -> list[Curve]:
+def curves_of(groups: list[Group], metrics: Sequence[str], band: str | None) -> list[Curve]:
     """Those in one environment's figure."""
     panels = panels_of(groups, metrics)
     wanted = dict.fromkeys((key, panel.along) for panel in panels for key in panel.keys)

@@ -39,6 +39,14 @@ def estimate_mean(values: np.ndarray) -> Estimate:
     return trimmed_estimate(values, cut=0)
 
 
+def estimate_metric(name: str, values: np.ndarray) -> Estimate:
+    """Estimate a logged value's mean over seeds. The interval of a rate stays within 0 and 1."""
+    is_total = "return" in name or name.endswith("_sum")
+    is_rate = not is_total and values.min() >= 0 and values.max() <= 1
+    mean = estimate_mean(values)
+    return Estimate(*np.clip(mean, 0, 1)) if is_rate else mean
+
+
 def estimate(values: np.ndarray) -> Estimate:
     """Over the last axis: the interquartile mean, or the mean of too few seeds to trim."""
     seeds = values.shape[-1]

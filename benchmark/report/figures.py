@@ -1,4 +1,4 @@
-"""One figure for each environment."""
+"""The figures of each environment."""
 
 import concurrent.futures
 import functools
@@ -11,13 +11,13 @@ from matplotlib.axes import Axes
 
 from ..driver.hardware import usable_cores
 from ..files import file_name
-from .curves import AXES, Panel, curve_of, panels_of
+from .curves import AXES, Panel, band_of, curve_of, panels_of
 from .estimates import estimate, statistic_name
 from .grouping import Group
 from .options import ReportOptions
-from .style import PANEL_HEIGHT, Look, colour, column_figure, draw_curve, look, name_axis, wrap
+from .style import Look, Pictures, colour, draw_curve, look, name_axis, panel_figure, wrap
 
-FEWEST_TO_SHARE = 20  # environments, from which their figures are drawn on several cores
+FEWEST_TO_SHARE = 10  # environments, from which their figures are drawn on several cores
 BAND_NAMES = {
     "interval": "95% interval",
     "deviation": "standard deviation",
@@ -26,7 +26,7 @@ BAND_NAMES = {
 }
 
 
-def draw_panel(axes: Axes, groups: list[Group], panel: Panel, band: str) -> None:
+def draw_panel(axes: Axes, groups: list[Group], panel: Panel, band: str | None) -> None:
     for group, key in itertools.product(groups, panel.keys):
         if curve := curve_of(group, key, panel.along, band):
             is_first = key == panel.keys[0]
@@ -57,35 +57,40 @@ def draw_final_returns(axes: Axes, groups: list[Group]) -> None:
         axes.set_xlabel(f"each seed, their {centre_name} and its interval")
 
 
-def make_legend(groups: list[Group], band: str) -> dict[str, Look]:
+def make_legend(groups: list[Group], panel: Panel, band: str | None) -> dict[str, Look]:
     legend: dict[str, Look] = {group.label: look(group.style) for group in groups}
     runs = [run for group in groups for run in group.runs]
-    if any(len(run.series.get("eval/return", [])) > 1 for run in runs):
+    if any(len(run.series.get(key, [])) > 1 for run in runs for key in panel.keys[1:]):
         legend["(training)"] = {"color": "grey", "linestyle": "-"}
         legend["(evaluation)"] = {"color": "grey", "linestyle": "--"}
-    if any(len(group.runs) > 1 for group in groups):
-        width = 0.5 if band == "seeds" else 6
-        legend[f"({BAND_NAMES[band]})"] = {"color": "grey", "alpha": 0.3, "linewidth": width}
+    for kind in sorted({band_of(group, band) for group in groups if len(group.runs) > 1}):
+        width = 0.5 if kind == "seeds" else 6
+        legend[f"({BAND_NAMES[kind]})"] = {"color": "grey", "alpha": 0.3, "linewidth": width}
     return legend
 
 
-def draw_environment(groups: list[Group], out: Path, wishes: ReportOptions) -> Path:
-    """Writes a PNG and a PDF, and returns the path of the PNG."""
+def draw_environment(groups: list[Group], out: Path, options: ReportOptions) -> Pictures:
+    """Write a PNG and a PDF of each panel. The first is named after the environment alone."""
     env_id = groups[0].env_id
-    path = out / f"{file_name(env_id)}.png"
-    panels = panels_of(groups, wishes.metrics)
-    heights = [PANEL_HEIGHT] * len(panels) + [0.75 * PANEL_HEIGHT]
-    legend = make_legend(groups, wishes.band)
-    with column_figure(path, env_id, heights, legend) as (*upper, lowest):
-        for axes, panel in zip(upper, panels, strict=True):
-            draw_panel(axes, groups, panel, wishes.band)
-        draw_final_returns(lowest, groups)
-    return path
+    pictures: Pictures = {}
+    for panel in panels_of(groups, options.metrics):
+        subject = f"{panel.name} by {AXES[panel.along]}"
+        name = file_name(f"{env_id} {subject}" if pictures else env_id)
+        path = pictures[f"{env_id}: {subject}"] = out / f"{name}.png"
+        with panel_figure(path, env_id, make_legend(groups, panel, options.band)) as axes:
+            draw_panel(axes, groups, panel, options.band)
+
+    path = out / f"{file_name(f'{env_id} final return')}.png"
+    with panel_figure(path, env_id, {group.label: look(group.style) for group in groups}) as axes:
+        draw_final_returns(axes, groups)
+    return pictures | {f"{env_id}: final return": path}
 
 
-def draw_all(by_env: dict[str, list[Group]], out: Path, wishes: ReportOptions) -> dict[str, Path]:
-    """The PNG of each environment. Drawing is most of a report's time, so many share the cores."""
-    draw = functools.partial(draw_environment, out=out, wishes=wishes)
+def draw_all(
+    by_env: dict[str, list[Group]], out: Path, options: ReportOptions
+) -> dict[str, Pictures]:
+    """Draw every environment. That is most of a report's time, so many share the cores."""
+    draw = functools.partial(draw_environment, out=out, options=options)
     workers = min(len(usable_cores()), 8)
     if len(by_env) < FEWEST_TO_SHARE or workers == 1:
         return {env_id: draw(groups) for env_id, groups in by_env.items()}

@@ -13,4 +13,4 @@ class ReportOptions:
     reference: Path | None = None
     metrics: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()  # each as NAME=TEXT
-    band: str = BANDS[0]
+    band: str | None = None  # by default, whichever suits the number of seeds

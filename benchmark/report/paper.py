@@ -6,7 +6,7 @@ from .conditions import Condition, measure_titles
 from .estimates import Estimate
 from .grouping import Group
 from .latex import Number, PaperRow, to_latex
-from .summary import final_return_of, finite, remarks_on_score, remarks_on_seeds
+from .summary import final_return_of, finite, info_estimates, remarks_on_score, remarks_on_seeds
 
 
 def as_number(estimate: Estimate, least_decimals: int) -> Number:
@@ -26,9 +26,15 @@ def summary_tex(groups: list[Group], summaries: list[Record]) -> str:
             *remarks_on_seeds(summary),
             *remarks_on_score(group, summary),
         ]
+        numbers = {"Final return": Number(*final_return_of(summary))}
+        for key, interval in info_estimates(group.finished).items():
+            if key.startswith("eval/"):
+                numbers[key.removeprefix("eval/").replace("_", " ")] = Number(*interval, 2)
+        if len(numbers) > 1 and scored > 1:
+            remarks.append("logged values are means over seeds")
         row = PaperRow(
             names={"Environment": group.env_id, "Algorithm": group.title, "Seeds": str(scored)},
-            numbers={"Final return": Number(*final_return_of(summary))},
+            numbers=numbers,
             remarks=list(filter(None, remarks)),
         )
         rows.append(row)

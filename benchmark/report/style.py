@@ -36,7 +36,7 @@ STYLE = {
 }
 # In inches:
 WIDTH = 3.4
-PANEL_HEIGHT = 1.7
+PANEL_HEIGHT = 1.9
 LEGEND_LINE = 0.14
 # Petroff's ten for colour-blind readers (arXiv 2107.02270), and two of Okabe and Ito's.
 COLOURS = ["#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"]
@@ -51,6 +51,7 @@ MOST_IN_LEGEND = 40
 WIDEST_BAND = 1.5  # times the height of all that is drawn before it
 
 Look = dict[str, Any]
+Pictures = dict[str, Path]  # the PNG of each panel, by what it shows
 
 
 def colour(index: int) -> tuple[float, float, float, float]:
@@ -93,20 +94,20 @@ def wrap(text: str, width: int) -> str:
 
 
 @contextlib.contextmanager
-def column_figure(
-    path: Path, title: str, heights: list[float], legend: dict[str, Look]
-) -> Iterator[list[Axes]]:
-    """Panels one above the other, with the legend below. It is saved as PNG and as PDF."""
+def panel_figure(
+    path: Path, title: str, legend: dict[str, Look], height: float = PANEL_HEIGHT
+) -> Iterator[Axes]:
+    """Make a figure of one panel, with the legend below. It is saved as PNG and as PDF."""
     labels = [f" {wrap(label, 48)}" for label in legend][:MOST_IN_LEGEND]
     lines = [Line2D([], [], **each) for each in legend.values()][:MOST_IN_LEGEND]
     columns = 2 if max(map(len, labels), default=0) <= 20 else 1
     legend_lines = (sum(label.count("\n") + 1 for label in labels) + columns - 1) // columns
-    height = sum(heights) + LEGEND_LINE * legend_lines + 0.35
+    height += LEGEND_LINE * legend_lines + 0.35
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables have the whole name.
         figure = Figure(figsize=(WIDTH, height), layout="constrained")
         figure.suptitle(wrap(title, 44))
-        yield list(figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0])
+        yield figure.subplots()
         if labels:
             figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False)
         ConstrainedLayoutEngine().execute(figure)  # once, and not again for each file

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..run_folder import Record
-from .estimates import caveat, estimate, statistic_name
+from .estimates import caveat, estimate, estimate_metric, statistic_name
 from .grouping import Group
 from .loading import NO_POINTS, STEP, TIME, VALUE, StoredRun
 from .tables import Rows
 
+Interval = tuple[float | None, float | None, float | None]  # a centre, and its lower and upper ends
 KNOWN_TARGETS: dict[str, float] = {
     "Acrobot-v1": -100,
     "BipedalWalker-v3": 300,
@@ -27,9 +28,11 @@ KNOWN_TARGETS: dict[str, float] = {
 
 
 def target_for(group: Group, targets: dict[str, float]) -> float | None:
-    """The user's, or else the task's usual one if the task is the usual one."""
-    known = KNOWN_TARGETS.get(group.env_id) if group.runs[0].is_stock_task else None
-    return targets.get(group.env_id, targets.get("", known))
+    """Choose the report's target, or else the runs' own, or else that of an unaltered task."""
+    run = group.runs[0]
+    known = KNOWN_TARGETS.get(group.env_id) if run.is_stock_task else None
+    own = run.settings.get("target_return")
+    return targets.get(group.env_id, targets.get("", known if own is None else own))
 
 
 def seconds_to_target(run: StoredRun, target: float) -> float:
@@ -37,7 +40,8 @@ def seconds_to_target(run: StoredRun, target: float) -> float:
 
     The rule is the same for every library. Training returns never count: not all log them.
     """
-    points = run.series.get("eval/return", NO_POINTS)
+    keys = ("eval/return", "eval/return_at_target")  # The second is what stopped a run.
+    points = np.vstack([run.series.get(key, NO_POINTS) for key in keys])
     seconds = points[:, TIME]
     if points.size and (evaluating := run.series.get("train/eval_seconds")) is not None:
         seconds = seconds - np.interp(points[:, STEP], evaluating[:, STEP], evaluating[:, VALUE], 0)
@@ -58,16 +62,19 @@ def last_info_values(run: StoredRun) -> dict[str, float]:
     return {key: float(run.series[key][-1, VALUE]) for key in keys if key in run.series}
 
 
-def mean_info_values(runs: list[StoredRun]) -> dict[str, float]:
-    """A seed that never reported a success has a rate of 0, and not none."""
+def info_estimates(runs: list[StoredRun]) -> dict[str, Interval]:
+    """Estimate each logged value. A seed that never reported a success has a rate of 0."""
     by_key = collections.defaultdict(list)
     for run in runs:
         for key, value in last_info_values(run).items():
             by_key[key].append(value)
-    return {
-        key: sum(values) / (len(runs) if key.endswith("/success_rate") else len(values))
-        for key, values in by_key.items()
-    }
+    estimates = {}
+    for key, values in by_key.items():
+        if key.endswith("/success_rate"):
+            values += [0.0] * (len(runs) - len(values))
+        centre, low, high = map(finite, estimate_metric(key, np.array(values)))
+        estimates[key] = (centre, low, high)
+    return estimates
 
 
 def summarise(group: Group, target: float | None) -> Record:
@@ -95,7 +102,9 @@ def summarise(group: Group, target: float | None) -> Record:
         "non_finite_endings": sum(run.result.get("non_finite_endings", 0) for run in group.runs),
     }
     summary["remarks"] = ", ".join(remarks_on_score(group, summary))
-    return summary | mean_info_values(group.finished)
+    for key, interval in info_estimates(group.finished).items():
+        summary |= zip((key, f"{key}_low", f"{key}_high"), interval, strict=True)
+    return summary
 
 
 def remarks_on_runs(group: Group) -> list[str]:
@@ -140,7 +149,7 @@ def show_return(centre: float | None, low: float | None, high: float | None, lea
     return f"{centre:.{decimals}f}{interval}"
 
 
-def final_return_of(summary: Record) -> tuple[float | None, float | None, float | None]:
+def final_return_of(summary: Record) -> Interval:
     return summary["final_return_iqm"], summary["final_return_low"], summary["final_return_high"]
 
 
@@ -168,8 +177,8 @@ def readable_row(group: Group, summary: Record) -> dict[str, str]:
         "Time to target": show_time_to_target(summary),
         "Steps/s": "" if rate is None else f"{rate:,.0f}",
     }
-    info = {key: value for key, value in summary.items() if "/" in key}
-    return row | {key: show_return(value, None, None, least=2) for key, value in info.items()}
+    info = info_estimates(group.finished)
+    return row | {key: show_return(*interval, least=2) for key, interval in info.items()}
 
 
 def run_row(group: Group, run: StoredRun) -> Record:

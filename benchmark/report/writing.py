@@ -25,32 +25,34 @@ from .tables import Rows, print_table, to_csv, to_markdown, without_empty_column
 class Report:
     """All that is computed from the runs."""
 
-    def __init__(self, folders: list[Path], wishes: ReportOptions) -> None:
-        self.wishes = wishes
-        runs = find_runs(folders, wishes.metrics)
-        require_logged(runs, wishes.metrics)
-        self.groups = group_runs(runs, wishes.labels)
+    def __init__(self, folders: list[Path], options: ReportOptions) -> None:
+        self.options = options
+        runs = find_runs(folders, options.metrics)
+        require_logged(runs, options.metrics)
+        self.groups = group_runs(runs, options.labels)
         by_env = itertools.groupby(self.groups, lambda group: group.env_id)
         self.by_env = {env_id: list(groups) for env_id, groups in by_env}
-        for env_id in filter(None, wishes.targets):
+        for env_id in filter(None, options.targets):
             nearest = nearest_names(env_id, self.by_env)
             require(env_id in self.by_env, f"No run is on {env_id}. Nearest: {nearest}.")
 
-        self.summaries = [summarise(each, target_for(each, wishes.targets)) for each in self.groups]
+        self.summaries = [
+            summarise(each, target_for(each, options.targets)) for each in self.groups
+        ]
         self.run_rows = run_rows(self.groups)
         self.unfinished = [row for row in self.run_rows if row["status"] != "finished"]
         self.published = published_rows(self.groups, self.summaries)
         self.conditions = [each for group in self.groups for each in conditions_of(group)]
         references = (
-            read_references(wishes.reference, list(self.by_env)) if wishes.reference else {}
+            read_references(options.reference, list(self.by_env)) if options.reference else {}
         )
         self.comparison = Comparison(self.groups, references, self.baseline())
 
     def baseline(self) -> str | None:
         """It may be named as it was before --labels."""
-        name = self.wishes.baseline
-        texts = [each.removeprefix(f"{name}=") for each in self.wishes.labels]
-        return next((text for text in texts if text not in self.wishes.labels), name)
+        name = self.options.baseline
+        texts = [each.removeprefix(f"{name}=") for each in self.options.labels]
+        return next((text for text in texts if text not in self.options.labels), name)
 
     def first_table(self) -> Rows:
         rows = [
@@ -71,7 +73,7 @@ class Report:
         """By file name."""
         curves = []
         for groups in self.by_env.values():
-            curves += curves_of(groups, self.wishes.metrics, self.wishes.band)
+            curves += curves_of(groups, self.options.metrics, self.options.band)
         texts = {
             "summary.csv": to_csv([*self.summaries, *map(condition_summary, self.conditions)]),
             "runs.csv": to_csv(self.run_rows),
@@ -91,12 +93,12 @@ class Report:
         sections = across_environments(self.comparison, draw_comparison(self.comparison, out))
         sweeps = draw_sweeps(self.conditions, out)
         sections += under_other_conditions(condition_table(self.conditions), sweeps)
-        pictures = draw_all(self.by_env, out, self.wishes)
+        pictures = draw_all(self.by_env, out, self.options)
         return make_page(self.first_table(), pictures, self.unfinished, self.published, sections)
 
 
-def write_report(folders: list[Path], out: Path, wishes: ReportOptions) -> None:
-    report = Report(folders, wishes)
+def write_report(folders: list[Path], out: Path, options: ReportOptions) -> None:
+    report = Report(folders, options)
     with tempfile.TemporaryDirectory() as temporary:
         draft = Path(temporary)
         for name, text in (report.texts() | {"index.html": report.page(draft)}).items():

@@ -62,7 +62,7 @@ def bundled_text(path: Path, sections: Sections) -> str:
     master = master_sections()
     own_names = defined_names(sections.own_text) | set(single_imports(sections.own_text).values())
     replaced = sorted(own_names & defined_names(master.types + master.core))
-    require(not replaced, f"Today's core would replace {path}'s own {replaced}. Rename yours.")
+    require(not replaced, f"The current core would replace {path}'s own {replaced}. Rename yours.")
     types = types_for(sections, master)
     return with_tyro(sections.head) + types + with_tyro(sections.body or "\n\n") + master.core
 
@@ -76,7 +76,7 @@ def read_sections(path: Path) -> Sections:
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"Cannot read {path} as an algorithm file: {error}.") from error
     if not sections:
-        raise UsageError(f'{path} is no algorithm file: it has no line "# ==== Core".')
+        raise UsageError(f'{path} is not an algorithm file: it has no line "# ==== Core".')
     return sections
 
 

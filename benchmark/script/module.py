@@ -17,10 +17,12 @@ PACKAGE = Path(__file__).parent.parent
 PEERS = (
     "sb3_ppo",
     "sb3_sac",
+    "sb3_dqn",
     "sb3_maskable_ppo",
     "sb3_recurrent_ppo",
     "sbx_ppo",
     "sbx_sac",
+    "sbx_dqn",
     "rejax_ppo",
     "brax_ppo",
 )
@@ -73,7 +75,7 @@ def import_script(script: Path) -> ModuleType:
 def require_todays_core(script: PathLike, version: object) -> None:
     require(
         version == CORE_VERSION,
-        f"{script} does not have today's core, which this needs. If it is a copy of an "
+        f"{script} does not have the current core, which this needs. If it is a copy of an "
         f"algorithm file, run: jitrl bundle {shlex.quote(str(script))}",
     )
 

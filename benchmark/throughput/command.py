@@ -19,8 +19,20 @@ SPEED_PARTS = ["training", "policy", "commands"]
 
 def add_timing_flags(parser: argparse.ArgumentParser, seconds: int) -> None:
     add = parser.add_argument
-    add("--num-envs", nargs="+", type=count, metavar="N", help="by default, to suit the backend")
-    add("--repeats", type=count, default=3, metavar="N", help="to take the median of (3)")
+    add(
+        "--num-envs",
+        nargs="+",
+        type=count,
+        metavar="N",
+        help="sizes to time (default: those that suit the backend)",
+    )
+    add(
+        "--repeats",
+        type=count,
+        default=3,
+        metavar="N",
+        help="repeats to take the median of (default: 3)",
+    )
     add("--duration", type=duration, default=seconds, metavar="TIME", help=f"of each ({seconds}s)")
 
 
@@ -31,7 +43,12 @@ def timing_of(options: argparse.Namespace) -> Timing:
 def add_throughput_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--suite", help="time a suite's algorithms with its settings; flags override it")
-    add("--algorithms", nargs="+", metavar="NAME", help="by default ppo, dppo and sac")
+    add(
+        "--algorithms",
+        nargs="+",
+        metavar="NAME",
+        help="algorithms to time (default: ppo, dppo and sac)",
+    )
     add("--env-id", metavar="ID", help="by default BipedalWalker-v3")
     add("--out", type=Path, metavar="DIR", help="by default a new folder under runs/")
     add_timing_flags(parser, seconds=5)
@@ -84,8 +101,20 @@ def gpu(options: argparse.Namespace, other_flags: list[str]) -> int:
 def add_speed_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--parts", nargs="+", choices=SPEED_PARTS, default=SPEED_PARTS, help="by default all")
-    add("--only", nargs="+", default=[], metavar="WORD", help="of training, such as: sac jax")
-    add("--duration", type=duration, default=2, metavar="TIME", help="of a window of training (2s)")
+    add(
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="WORD",
+        help="time only these training cases, such as: sac jax",
+    )
+    add(
+        "--duration",
+        type=duration,
+        default=2,
+        metavar="TIME",
+        help="length of a timing window (default: 2s)",
+    )
     add("--out", type=Path, default=Path("runs/speed.md"), metavar="FILE", help="(runs/speed.md)")
 
 

@@ -37,6 +37,7 @@ SIZES: dict[str, Flags] = {
 PEERS = {  # by algorithm, for envpool and Gymnasium
     "ppo": ("sb3_ppo", "sbx_ppo"),
     "sac": ("sb3_sac", "sbx_sac"),
+    "dqn": ("sb3_dqn", "sbx_dqn"),
     "ppo_recurrent": ("sb3_recurrent_ppo",),
 }
 LIBRARIES = {"sb3": "sb3_contrib", "sbx": "sbx", "rejax": "rejax"}  # by the start of a peer's name
@@ -92,6 +93,8 @@ def training_cases() -> Iterator[TrainingCase]:
         for backend, env_id in TASKS.items():
             for size in SIZES if algorithm in ("ppo", "sac") else ["small"]:
                 yield TrainingCase(algorithm, backend, env_id, size)
+    for size in SIZES:
+        yield TrainingCase("dqn", "envpool", "Acrobot-v1", size)
     yield TrainingCase("ppo", "envpool", "Pong-v5", "CNN")
 
 

@@ -26,12 +26,17 @@ def add_tune_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME=VALUES",
-        help="as LOW:HIGH, LOW:HIGH:log or A,B,C",
+        help="values to search, as LOW:HIGH, LOW:HIGH:log or A,B,C",
     )
-    add("--time-budget", metavar="TIME", help="for each run of a trial")
-    add("--total-timesteps", metavar="N", help="for each run of a trial")
+    add("--time-budget", metavar="TIME", help="the budget of each run of a trial")
+    add("--total-timesteps", metavar="N", help="the budget of each run of a trial")
     add("--trials", type=count, metavar="N", help="for the study")
-    add("--study-budget", type=duration, metavar="TIME", help="after which no trial begins")
+    add(
+        "--study-budget",
+        type=duration,
+        metavar="TIME",
+        help="the time after which no new trial starts",
+    )
     add("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5], metavar="N", help="fresh (1 to 5)")
     add("--out", type=Path, default=Path("runs/tune"), metavar="DIR", help="(runs/tune)")
     add_machine_flags(parser)
@@ -46,7 +51,9 @@ def tune(options: argparse.Namespace, other_flags: list[str]) -> int:
     require((options.trials or 0) <= MOST_TRIALS, f"--trials is at most {MOST_TRIALS:,}.")
     is_single = len(plan.experiments) == len(options.env_ids)
     require(is_single, "A flag has several values. To search them, write --search NAME=A,B,C.")
-    require(max(plan.seeds) < FIRST_TRIAL_SEED, "Seeds from 1000 are the trials'. Give lower.")
+    require(
+        max(plan.seeds) < FIRST_TRIAL_SEED, "Trials use the seeds from 1000. Give lower --seeds."
+    )
     for module in ("optuna", "tomli_w"):
         require_extra(module, "tune")
     from . import tuning

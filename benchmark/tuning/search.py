@@ -26,7 +26,7 @@ SIGNALLED = re.compile(r"exit status (129|130|137|138|140|143)")  # HUP, INT, KI
 @dataclasses.dataclass(frozen=True)
 class Budget:
     trials: int | None
-    seconds: float | None  # after which no trial begins
+    seconds: float | None  # the time after which no new trial starts
 
     def allows_another(self, study: Study) -> bool:
         has_trials = self.trials is None or len(study.trials) < self.trials

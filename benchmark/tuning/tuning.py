@@ -145,7 +145,9 @@ def tune(plan: Plan, space: Space, budget: Budget, machines: Machines, options: 
         if not best:
             raise RunError(f"No trial finished. Their logs are in {out / 'trials'}.")
         write_atomically(out / "best.toml", as_suite(plan, study.flags(best)).encode())
-        print(f"Trial {best.number} is the best. It now meets the defaults on seeds {plan.seeds}.")
+        print(
+            f"Trial {best.number} is the best. Running it and the defaults on seeds {plan.seeds}."
+        )
         is_unedited = first.script.read_bytes() == version.content
         script = first.script if is_unedited else version.path_in(out / "trials")
         return compare(plan, study, best, script, machines, options)

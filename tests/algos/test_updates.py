@@ -8,7 +8,7 @@ import optax
 import pytest
 import scipy.stats
 from gymnasium import spaces
-from helpers import ALGORITHMS, random_steps
+from helpers import ALGORITHMS, CONTINUOUS, random_steps
 from jitrl.algos import dppo, ppo, sac
 from jitrl.plugins.spaces import SpaceMap
 
@@ -99,7 +99,7 @@ def test_an_episode_keeps_its_risk_level_and_the_next_draws_another():
     assert len(np.unique(episodes)) == 4
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", CONTINUOUS)
 def test_an_iteration_brings_the_statistics_up_to_date_and_spends_its_key(name):
     learner, state, iterate = start(name, **{} if name == "sac" else dict(num_minibatches=2))
     first, state, _, _ = iterate(learner, state, 0.0)
@@ -110,7 +110,7 @@ def test_an_iteration_brings_the_statistics_up_to_date_and_spends_its_key(name):
     assert len({tuple(each.key.tolist()) for each in (learner, first, second)}) == 3
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", CONTINUOUS)
 def test_the_reward_s_unit_changes_nothing_that_is_learned(name):
     own, weights = dict(learning_starts=0) if name == "sac" else dict(num_minibatches=1), []
     for pay in (2.0**-20, 2.0**10):

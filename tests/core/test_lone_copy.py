@@ -61,6 +61,7 @@ def alone(name, flags, status=0):
         ("dppo", "BipedalWalker-v3 --train-max-episode-steps 5"),
         ("ppo_recurrent", "CartPole-v1"),
         ("sac", "CartpoleSwingup-v1"),
+        ("dqn", "Acrobot-v1"),
     ],
 )
 def test_a_run_is_the_same_to_the_bit_with_and_without_jitrl(name, task):

@@ -237,12 +237,13 @@ def test_the_step_counter_passes_two_to_the_31(folder):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_resumed_learner_ends_exactly_where_an_unbroken_one_does(name):
     """The task is deterministic, and its episodes end with the iterations."""
-    task = "--env-id tiny_envs:JaxCounter --env-backend jax --total-timesteps 128"
+    env_id = "tiny_envs:DiscreteJaxCounter" if name == "dqn" else "tiny_envs:JaxCounter"
+    task = f"--env-id {env_id} --env-backend jax --total-timesteps 128"
     whole = train(name, f"{task} --checkpoint-every-seconds 0 --keep-checkpoints 9", "whole")
     expected, broken = arrays(checkpoints(whole)[-1]), Path(shutil.copytree(whole, "broken"))
     for path in checkpoints(broken)[4:]:
         path.unlink()
-    if name == "sac":  # Take the buffer back to step 64 as well.
+    if name in ("sac", "dqn"):  # Take the buffer back to step 64 as well.
         path = broken / "checkpoints" / "replay.npz"
         earlier = {"replay/position": np.int32(32), "replay/filled": np.int32(32)}
         np.savez(path, progress="{}", **arrays(path) | earlier)

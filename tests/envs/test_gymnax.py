@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ALGORITHMS, jitrl, kwargs, play, read, run, train
+from helpers import CONTINUOUS, jitrl, kwargs, play, read, run, train
 from jitrl.algos import ppo
 
 pytest.importorskip("gymnax")
@@ -19,11 +19,17 @@ def test_ppo_learns_cartpole():
     assert read("run/result.json")["eval_return_mean"] > 300
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", CONTINUOUS)
 def test_arguments_reach_the_parameters(name):
     flags = f"--env-id Pendulum-v1 --env-backend jax {kwargs(max_steps_in_episode=5)}"
     folder = train(name, f"{flags} --total-timesteps 64")
     assert all(-5 * 16.3 < value < 0 for value in read(folder / "result.json")["eval_returns"])
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_minatar_is_found_by_its_id_and_gets_a_convolution(name, capsys):
+    train(name, "--env-id Breakout-MinAtar --total-timesteps 64")
+    assert "a grid of 10 x 10 x 4" in capsys.readouterr().out
 
 
 def test_a_fall_is_a_termination_that_shows_the_fallen_pole():

@@ -6,7 +6,7 @@ from pathlib import Path
 import envpool
 import numpy as np
 import pytest
-from helpers import jitrl, metrics, read
+from helpers import jitrl, metrics, read, summary
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("sbx"), reason="no peers extra")
 
@@ -43,7 +43,16 @@ def test_a_peer_trains_under_the_driver(library, algorithm, flags):
     assert any(key.startswith("loss/") for row in metrics(folder) for key in row)
 
 
-@pytest.mark.parametrize("suite", ["peers", "masks", "cameras", "memory"])
+@pytest.mark.parametrize("name", ["sb3_dqn", "sbx_dqn"])
+def test_a_peer_stops_at_a_target_as_ours_do(name):
+    task = "--env-ids CartPole-v1 --total-timesteps 4000 --target-return 5"
+    assert jitrl(f"run --algorithms {name} {task} --out grid") == 0
+    (row,) = summary()
+    assert "stopped on reaching" in row["remarks"] and row["reached_target"] == "1"
+    assert read(f"grid/CartPole-v1/{name}/seed_1/result.json")["env_steps"] < 250
+
+
+@pytest.mark.parametrize("suite", ["peers", "dqn", "masks", "cameras", "memory"])
 def test_every_script_accepts_its_suite(suite, capsys):
     if suite == "memory":
         pytest.importorskip("popgym")

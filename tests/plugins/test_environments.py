@@ -7,7 +7,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from helpers import ALGORITHMS, SMALL, kwargs, metrics, play, train
+from helpers import ALGORITHMS, SMALL, kwargs, metrics, play, simple_task, train
 from jitrl.algos import ppo
 from jitrl.plugins.actions import random_actions
 from jitrl.plugins.backends import open_source
@@ -152,8 +152,9 @@ def test_an_iteration_on_a_jax_environment_never_calls_the_host(name):
 
         return jax.jit(iteration).lower(jax.random.PRNGKey(0), env.reset()).as_text()
 
-    assert "custom_call" not in lowered("--env-id BipedalWalker-v3 --env-backend jax")
-    assert "custom_call" in lowered("--env-id tiny_envs:Counter-v0")
+    task = "tiny_envs:TwoRoads" if name == "dqn" else "BipedalWalker-v3"
+    assert "custom_call" not in lowered(f"--env-id {task} --env-backend jax")
+    assert "custom_call" in lowered(f"--env-id {simple_task(name)} --env-backend gymnasium")
 
 
 def test_an_evaluation_is_traced_once_though_a_state_starts_from_python_s_numbers(monkeypatch):

@@ -8,7 +8,7 @@ import jitrl
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import ALGORITHMS, SMALL, kwargs, read, run, train
+from helpers import ALGORITHMS, CONTINUOUS, SMALL, kwargs, read, run, train
 from helpers import jitrl as command
 from jitrl.plugins.flags import PluginFlags
 from jitrl.plugins.spaces import SpaceMap
@@ -18,7 +18,7 @@ from rich_envs import Maps
 ACTION = spaces.Box(-1, 1, (2,))
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", CONTINUOUS)
 @pytest.mark.parametrize(("sides", "in_dict"), [((40, 47), False), ((64, 41), True)])
 def test_the_last_row_and_the_last_column_change_the_action(name, sides, in_dict):
     algorithm = ALGORITHMS[name]

@@ -27,6 +27,12 @@ def test_the_video_and_the_window_show_the_episode(monkeypatch):
     np.testing.assert_allclose(frames(folder).mean(axis=(1, 2, 3)), shown, atol=4)
 
 
+def test_a_gif_shows_the_episode():
+    train("ppo", f"{COUNTER} --capture-video --video-format gif --render-fps 10")
+    pictures = imageio.mimread(next(Path("run").glob("videos/*.gif")))
+    np.testing.assert_allclose([each[..., :3].mean() for each in pictures], [60, 120, 180], atol=4)
+
+
 def test_a_policy_from_the_jax_walker_is_filmed_on_box2d(capsys):
     flags = "--env-id BipedalWalker-v3 --env-backend jax --total-timesteps 0"
     folder = train("ppo", f"{flags} --eval-max-episode-steps 10")

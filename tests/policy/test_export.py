@@ -48,6 +48,8 @@ def test_the_manual_s_lines_get_the_run_s_return_where_jax_cannot_be_imported():
         ("dppo", "discrete", "unbounded", ["obs"]),
         ("dppo", "binary", "matrix", ["obs"]),
         ("sac", "ba", "lopsided", ["a", "b"]),
+        ("dqn", "nested", "discrete", ["a", "b/0", "b/1"]),
+        ("dqn", "image", "discrete", ["obs"]),
     ],
 )
 def test_every_kind_of_space(name, observations, actions, names):
@@ -60,6 +62,26 @@ def test_every_kind_of_space(name, observations, actions, names):
     (result,) = session.run(["actions"], dict(zip(names, batches, strict=True)))
     assert all(action in policy.action_space for action in result)
     np.testing.assert_allclose(result, [policy(each) for each in seen], atol=1e-5)
+
+
+def test_a_dict_action_has_an_output_for_each_part():
+    task = f"--env-id mixed_envs:Nested {kwargs(mask='dict')}"
+    policy = jitrl.load_policy(train("ppo", f"{task} --total-timesteps 64 --learning-rate 0.01"))
+    session = exported()
+    names = [each.name for each in session.get_outputs()]
+    assert names == ["actions/arm/0", "actions/arm/1", "actions/gears", "actions/wheel"]
+    seen = np.float32([[0.3, -0.8]])
+    mask = np.array([[0, 0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 1, 0]], bool)
+    outputs = session.run(None, {"obs": seen, "action_mask": mask})
+    for found, expected in zip(outputs, ppo.jax.tree.leaves(policy(seen, mask)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+    assert (outputs[3][0], outputs[2][0, 1]) == (1, 2)  # the only legal wheel and gear
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_a_grid_exports(name):
+    train(name, "--env-id mixed_envs:Grid --total-timesteps 64")
+    assert exported().get_inputs()[0].shape[1:] == [6, 7, 2]
 
 
 def test_float64_keeps_its_precision():

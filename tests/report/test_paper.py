@@ -129,3 +129,34 @@ def test_no_outdated_file_stays_and_none_of_the_user_s_is_replaced(capsys):
         before = contents(Path(path).parent)
         assert jitrl(f"report grid --out {Path(path).parent}") == 2
         assert Path(path).name in capsys.readouterr().err and contents(Path(path).parent) == before
+
+
+def test_each_panel_is_a_file_and_few_seeds_are_drawn_in_place_of_a_band():
+    for count, name in [(3, "few"), (4, "enough")]:
+        for seed in range(count):
+            store(f"{name}{seed}", seed, name, slope=seed + 1)
+    summary()
+    panels = sorted(path.stem for path in Path("report").glob("Task-v0*.pdf"))
+    assert panels == ["Task-v0", "Task-v0,final,return", "Task-v0,return,by,time"]
+    has_band = {
+        (row["algorithm"], bool(row["low"])) for row in table("curves.csv") if row["env_id"]
+    }
+    assert has_band == {("few", False), ("enough", True)}
+
+
+def test_logged_costs_and_success_rates_get_intervals():
+    for seed, cost in enumerate((1, 2, 6)):
+        store(str(seed), 0, log_info_sum=["cost"])
+        log_also(str(seed), "eval/cost_sum", cost)
+        if seed:  # The first never succeeded, and so logged no rate.
+            rows = Path(f"grid/{seed}/metrics.jsonl").read_text()
+            Path(f"grid/{seed}/metrics.jsonl").write_text(
+                rows.replace("{", '{"eval/success_rate": 0.9, ')
+            )
+    (row,) = summary()
+    costs = [float(row[f"eval/cost_sum{end}"]) for end in ("", "_low", "_high")]
+    assert costs == pytest.approx([3, 3 - 6.572, 3 + 6.572], abs=1e-3)
+    rates = [float(row[f"eval/success_rate{end}"]) for end in ("", "_low", "_high")]
+    assert rates == pytest.approx([0.6, 0, 1])
+    assert "$3.00$ & $-3.57$ & $9.57$" in Path("report/summary.tex").read_text()
+    assert "3.00 (-3.57 to 9.57)" in Path("report/index.html").read_text()

@@ -165,7 +165,7 @@ def test_curves_csv_has_exactly_the_plotted_points(monkeypatch):
     monkeypatch.setattr(Figure, "savefig", note_lines)
     store("1", 10, slope=1)
     store("2", 30, slope=3)
-    summary()
+    summary(flags="--band interval")
     rows = table("curves.csv")
     assert sorted(plotted) == sorted((float(row["x"]), float(row["y"])) for row in rows)
     timed = [row for row in rows if row["env_id"] and row["axis"] == "time"]

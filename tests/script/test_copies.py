@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import (
     ALGORITHMS,
+    CONTINUOUS,
     ROOT,
     SMALL,
     checkpoints,
@@ -189,7 +190,7 @@ def test_the_halves_are_compiled_apart_unless_iterate_does_more(monkeypatch):
         folder = train(module, PENDULUM, module.__name__)
         return {getattr(each, "func", each).__name__ for each in names}, metrics(folder)
 
-    for name in ALGORITHMS:
+    for name in CONTINUOUS:
         assert {"collect", "second_half"} <= compiled_by(ALGORITHMS[name])[0]
     names, rows = compiled_by(
         edited("ppo", ("learner, rollout, progress)", "learner, rollout, 0.5)"))

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 import psutil
 from jitrl import cli
-from jitrl.algos import dppo, ppo, ppo_recurrent, sac
+from jitrl.algos import dppo, dqn, ppo, ppo_recurrent, sac
 from jitrl.script.module import import_script
 
 ROOT = Path(__file__).parents[2]
-ALGORITHMS = {"ppo": ppo, "dppo": dppo, "sac": sac, "ppo_recurrent": ppo_recurrent}
+ALGORITHMS = {"ppo": ppo, "dppo": dppo, "sac": sac, "ppo_recurrent": ppo_recurrent, "dqn": dqn}
+CONTINUOUS = [name for name in ALGORITHMS if name != "dqn"]  # those that take Box actions
 SCRIPTED = Path(__file__).with_name("scripted_run.py")
 
 # Iterations of 16 steps, with networks that compile quickly.
@@ -26,7 +27,12 @@ SMALL = {
     "ppo_recurrent": f"{TINY} --num-minibatches 1 --update-epochs 1 --memory-size 4",
     "sac": f"{TINY} --learning-starts 32 --batch-size 8 --buffer-size 512 --policy-frequency 1 "
     "--updates-per-step 0.125",
+    "dqn": f"{TINY} --learning-starts 32 --batch-size 8 --buffer-size 512 --updates-per-step 0.125",
 }
+
+
+def simple_task(name):
+    return "CartPole-v1" if name == "dqn" else "Pendulum-v1"
 
 
 def run(name, flags):

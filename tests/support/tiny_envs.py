@@ -184,6 +184,11 @@ class JaxCounter:
         return state * seen, state, reward, *flags, {"final_observation": final * seen}
 
 
+class DiscreteJaxCounter(JaxCounter):
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+
 class Lottery(JaxCounter):
     """One step, which pays a prize by chance, and otherwise nothing."""
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ALGORITHMS, SMALL, jitrl, read
+from helpers import ALGORITHMS, CONTINUOUS, SMALL, jitrl, read
 from jitrl.driver.hardware import MEMORY_FRACTIONS, PREALLOCATE, Share, usable_gpus
 from jitrl.gpu.compiling import count_launches
 from jitrl.script.check_flags import resolve_settings
@@ -33,22 +33,30 @@ def test_trains_on_the_gpu(name, backend):
     if backend == "envpool":
         pytest.importorskip("envpool")
     flags = f"--env-backend {backend} --device gpu --total-timesteps 640 --run-dir run"
+    if name == "dqn":
+        flags += " --env-id " + ("tiny_envs:TwoRoads" if backend == "jax" else "CartPole-v1")
     python(f"{ALGORITHMS[name].__file__} {SMALL[name]} {flags}")
     assert read("run/config.json")["device"] != "cpu"
     assert read("run/result.json")["peak_device_bytes"] > 0
-    assert -250 < read("run/result.json")["eval_return_mean"] < 50  # as an untrained walker
+    assert -250 < read("run/result.json")["eval_return_mean"] < 200  # as when untrained
 
 
 @pytest.mark.skipif(not HAS_COMPILER, reason="XLA's CUDA compiler is not installed")
-@pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.parametrize("task", ["--env-backend jax", "--env-id CheetahRun-v1 --action-repeat 2"])
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        *((name, "--env-backend jax") for name in CONTINUOUS),
+        *((name, "--env-id Pendulum-v1 --action-repeat 2") for name in CONTINUOUS),
+        ("dqn", "--env-id tiny_envs:TwoRoads --env-backend jax"),
+    ],
+)
 def test_the_iteration_and_the_evaluation_compile_for_an_h100(name, task):
     found = json.loads(python(f"-m jitrl.gpu.compiling {name} {task}").splitlines()[-1])
     # The host is asked only whether a call on a JAX task has another iteration.
     unknown_lengths = [turns for turns, _ in found["iteration"]["loops"] if turns is None]
     assert len(unknown_lengths) == ("jax" in task)
     assert found["num_envs"] >= 64
-    if "jax" in task:
+    if task == "--env-backend jax":
         assert 50 < found["evaluation"]["launches"] < 343 / 2  # for a step of the walker
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import jitrl
 import numpy as np
 import pytest
-from helpers import ALGORITHMS, SMALL, kwargs, metrics, read, run
+from helpers import ALGORITHMS, CONTINUOUS, SMALL, kwargs, metrics, read, run
 from jitrl.algos import ppo, sac
 from jitrl.driver.flag_values import to_arguments
 from jitrl.driver.hardware import Share
@@ -44,7 +44,7 @@ def resolve(name, flags, device="gpu"):
 def count_updates(name, flags):
     steps = flags.num_envs * flags.num_steps
     iterations = -(-flags.total_timesteps // steps)
-    if name != "sac":
+    if name not in ("sac", "dqn"):
         return iterations * flags.update_epochs * flags.num_minibatches
     warm_up = -(-flags.learning_starts // steps)
     return (iterations - warm_up) * steps * flags.updates_per_step
@@ -78,7 +78,8 @@ def program_bytes(algorithm, flags):
 @pytest.mark.parametrize(
     ("name", "task"),
     [
-        *((name, f"rich_envs:JaxWide --env-backend jax {kwargs(size=400)}") for name in ALGORITHMS),
+        *((name, f"rich_envs:JaxWide --env-backend jax {kwargs(size=400)}") for name in CONTINUOUS),
+        ("dqn", "Pong-v5"),
         ("ppo", TASKS["a JAX camera"]),
         ("sac", TASKS["a JAX camera"]),
         ("ppo", "Pong-v5"),
