@@ -2708,7 +2708,8 @@ class Run(contextlib.ExitStack):
         machine = {key: earlier[key] for key in ("versions", "device", "cores", "devices")}
         if self.first_step and not machine.items() <= config.items():
             config["earlier_machines"] = [*config.get("earlier_machines", []), machine]
-        if self.first_step and earlier["sources"] != now["sources"]:
+        is_edited = earlier["sources"] | now["sources"] != now["sources"] | earlier["sources"]
+        if self.first_step and is_edited:
             config["earlier_sources"] = [*config.get("earlier_sources", []), earlier["sources"]]
         for name in getattr(self.flags, "may_turn_off", list)():
             if self.first_step and earlier["settings"].get(name) and not getattr(self.flags, name):

@@ -40,7 +40,7 @@ def flags_to_go_on(out: Path, experiment: Experiment, today: Settings) -> Flags:
         return {}
     warn(
         f"{experiment.name} on {experiment.env_id} began with another version of its script. It "
-        "goes on with its stored settings and today's script, and a report keeps apart the runs of "
+        "continues with its stored settings and the current script. Reports separate the runs of "
         "versions that learn differently."
     )
     whole = as_resumed(experiment, stored, today)

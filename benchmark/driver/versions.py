@@ -88,7 +88,7 @@ def choose_version(out: Path, experiment: Experiment, current: Version) -> Versi
     identity = own_identity(current.content)
     if identity is None or identity != own_identity(kept.read_bytes()):
         raise UsageError(
-            f"{refusal} Give another --out, or go on with the earlier version by naming it: "
+            f"{refusal} Give another --out, or continue with the earlier version by naming it: "
             f"{shlex.quote(str(kept))}"
         )
     return current

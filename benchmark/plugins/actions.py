@@ -301,14 +301,16 @@ def is_legal(action: Any, mask: Any) -> Any:
 
 
 def random_actions(mapping: ActionMap, noise: Any, mask: Any) -> Any:
-    """Turn noise from 0 to 1, (batch, action_size), into actions that any mask allows."""
-    numbers = 2 * noise[:, : mapping.continuous_size] - 1
+    """Turn noise from 0 to 1, (..., action_size), into actions that any mask allows."""
+    numbers = 2 * noise[..., : mapping.continuous_size] - 1
     if mapping.action_choices is None:
         return numbers
-    noise = noise[:, mapping.continuous_size :]
+    noise = noise[..., mapping.continuous_size :]
     if mask is None:
         indices = (noise * mapping.action_choices).astype("int32")
     else:
         legal_so_far = mask.cumsum(axis=-1)
         indices = (legal_so_far > noise[..., None] * legal_so_far[..., -1:]).argmax(axis=-1)
-    return numpy_of(indices).hstack([numbers, indices]) if mapping.continuous_size else indices
+    if not mapping.continuous_size:
+        return indices
+    return numpy_of(indices).concatenate([numbers, indices], axis=-1)

@@ -292,7 +292,8 @@ class JaxSource(Source):
         with seeded_global_streams(0):
             untouched = (random.getstate(), np.random.get_state())
             start = self.start_all(0, size=1)
-            seen, done = jax.device_get(jax.lax.scan(play, start, noises)[1])
+            with jax.disable_jit(False):  # So many steps would take minutes.
+                seen, done = jax.device_get(jax.lax.scan(play, start, noises)[1])
             has_drawn = not are_equal(untouched, (random.getstate(), np.random.get_state()))
         require(not has_drawn, GLOBAL_DRAW_CLAUSE)
         ends = np.flatnonzero(done[:-1])

@@ -58,7 +58,10 @@ class StackedProgram:
         self.size = self.share * len(self.devices)  # with spare copies
         self.mesh = Mesh(np.array(self.devices), "seeds")
         self.place = NamedSharding(self.mesh, PartitionSpec("seeds"))
-        learner = jax.eval_shape(algorithm.seams().compile_init(env.flags, env), 0)
+        learner = jax.eval_shape(partial(algorithm.init_training, env.flags, env), 0)
+        if env.flags.dataset:
+            add_dataset = partial(algorithm.add_dataset, env.flags, env)
+            learner = jax.eval_shape(add_dataset, learner, algorithm.seams().logged_rollout)
         self.replay_shapes = split_replay(learner)[1]
         self.require_room()
         self.replays = [self.empty_replays(device) for device in self.devices]

@@ -18,19 +18,38 @@ from .environment import Environment
 from .envpool_envs import envpool_frame_rate
 from .identity import import_name
 
-GIF_FILTERS = (  # at most 20 frames per second and 300 pixels across, in the video's own 64 colours
-    "fps='min(source_fps,20)',scale='min(iw,300)':-1,split[frames][again];"
-    "[frames]palettegen=64[palette];[again][palette]paletteuse=dither=none"
-)
+GIF_WIDTH = 300  # pixels, about
+GIF_RATE = 25  # frames per second, at most
+
+
+class Gif:
+    """Collects pictures at a lower resolution and rate, and writes them when it is closed."""
+
+    def __init__(self, path: Path, rate: float) -> None:
+        self.path = path
+        self.interval = math.ceil(rate / GIF_RATE)  # steps for each frame
+        self.milliseconds = 1000 * self.interval / rate
+        self.steps = 0
+        self.frames: list[Any] = []
+        self.to_image = import_name("PIL.Image:fromarray", "Install pillow.")
+
+    def append_data(self, picture: np.ndarray) -> None:
+        if self.steps % self.interval == 0:
+            frame = self.to_image(picture).reduce(max(picture.shape[1] // GIF_WIDTH, 1))
+            self.frames.append(frame.quantize(32))
+        self.steps += 1
+
+    def close(self) -> None:
+        if self.frames:
+            first, *others = self.frames
+            first.save(self.path, append_images=others, duration=self.milliseconds, loop=0)
 
 
 def open_video(path: Path, rate: float) -> Any:
-    get_writer = import_name("imageio.v2:get_writer", "Install imageio[ffmpeg].")
-    options: dict[str, Any] = {"fps": rate, "ffmpeg_log_level": "error", "macro_block_size": 2}
     if path.suffix == ".gif":
-        options |= {"codec": "gif", "pixelformat": "pal8", "quality": None, "macro_block_size": 1}
-        options |= {"output_params": ["-vf", GIF_FILTERS]}
-    return get_writer(path, format="FFMPEG", **options)
+        return Gif(path, rate)
+    get_writer = import_name("imageio.v2:get_writer", "Install imageio[ffmpeg].")
+    return get_writer(path, fps=rate, macro_block_size=2, ffmpeg_log_level="error")
 
 
 class Window:

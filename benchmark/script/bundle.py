@@ -124,5 +124,5 @@ def bundle(options: argparse.Namespace, _: list[str]) -> int:
         if path.name == "__init__.py":  # as in algos/*.py
             continue
         has_changed = bundle_file(path, options.force)
-        print(f"{path} {'now has' if has_changed else 'already has'} today's core.")
+        print(f"{path} {'now has' if has_changed else 'already has'} the current core.")
     return 0

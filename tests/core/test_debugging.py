@@ -18,7 +18,7 @@ ONE_UPDATE = "--num-minibatches 1 --total-timesteps 16 --eval-episodes 0"
 TASKS = [
     "--env-id CartPole-v1",
     "--env-id CartPole-v1 --env-backend gymnasium",
-    "--env-id tiny_envs:TwoRoads --env-backend jax --devices 2",
+    "--env-id tiny_envs:JaxCounter --env-backend jax --devices 2",
 ]
 
 

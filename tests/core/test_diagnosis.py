@@ -47,7 +47,11 @@ def diagnosis(capsys):
         ("ppo", f"CartPole-v1 --env-wrappers {__name__}:IgnoredActions", "ignore its actions"),
         ("sac", f"{__name__}:Drifting --env-backend jax", "ignore its actions"),
         ("dqn", f"CartPole-v1 --env-wrappers {__name__}:ConstantObservation", "never changed"),
-        ("ppo", "MountainCar-v0", "Train for longer"),
+        (
+            "ppo",
+            "MountainCar-v0 --eval-max-episode-steps 50 --learning-rate 1e-9",
+            "Train for longer",
+        ),
     ],
 )
 def test_a_fault_in_the_task_is_named(name, task, cause, capsys):

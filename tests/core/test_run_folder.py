@@ -221,7 +221,7 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(folder, capsys):
     for path in checkpoints(folder):
         damage(path)
     assert run("ppo", f"--resume {folder}") == 2
-    assert "no older checkpoint" in capsys.readouterr().err
+    assert "no intact checkpoint" in capsys.readouterr().err
     assert len(checkpoints(folder)) == 2 and (folder / "result.json").exists()
 
 

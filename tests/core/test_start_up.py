@@ -18,7 +18,7 @@ TASK = f"{SMALL['ppo']} --env-id CartPole-v1 --total-timesteps 32 --eval-episode
 def start(folder, script=ppo.__file__, cache="cache"):
     """Run with the default cache, and return the log of JAX's compiler."""
     variables = {key: value for key, value in os.environ.items() if "COMPILATION_CACHE" not in key}
-    variables |= {"XDG_CACHE_HOME": cache, "JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
+    variables |= {"XDG_CACHE_HOME": cache, "JAX_LOG_COMPILES": "1"}
     command = [sys.executable, script, *shlex.split(TASK), "--run-dir", folder]
     return subprocess.run(command, env=variables, check=True, text=True, capture_output=True).stderr
 

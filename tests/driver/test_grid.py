@@ -59,7 +59,7 @@ def test_a_stopped_driver_leaves_no_orphan_and_the_next_one_resumes(number, stat
         wait_until(lambda: starts(folder()), driver)
         children = psutil.Process(driver.pid).children(recursive=True)
         assert jitrl(command) == 2
-        assert "Another driver" in capsys.readouterr().err
+        assert "Another jitrl command" in capsys.readouterr().err
         driver.send_signal(number)
         assert driver.wait() == status
     wait_until(lambda: all(map(is_gone, children)))
@@ -124,7 +124,7 @@ def test_a_known_name_with_another_script_is_refused(capsys):
     ]:
         write_copy(script, bonus)
         assert jitrl(f"run --algorithms {script} --env-ids A --out grid") == status
-    assert capsys.readouterr().err.count("another script") == 1
+    assert capsys.readouterr().err.count("a different version") == 1
 
 
 def test_a_grid_with_a_warm_start_resumes():

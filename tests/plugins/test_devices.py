@@ -71,7 +71,8 @@ def test_sac_s_gradients_and_reward_scale_equal_one_device_s_on_the_same_data():
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_run_resumes_on_another_number_of_devices(name, capsys):
-    folder = train(name, f"{TASK} --devices 2 --total-timesteps 64")
+    task = "--env-id tiny_envs:TwoRoads --env-backend jax" if name == "dqn" else TASK
+    folder = train(name, f"{task} --devices 2 --total-timesteps 64")
     assert "2 x cpu" in capsys.readouterr().out
     assert run(name, f"--resume {folder} --devices 1 --total-timesteps 96") == 0
     assert [row["step"] for row in metrics(folder)] == [16, 32, 48, 64, 80, 96]
@@ -95,7 +96,7 @@ def test_a_copy_whose_devices_drift_apart_is_stopped(capsys):
     line = "env.mean_over_devices((gradients, metrics), minibatch.valid.sum())"
     module = edited("ppo", (line, "gradients, metrics"))
     assert run(module, f"{SMALL['ppo']} {TASK} --devices 2 --total-timesteps 64") == 2
-    assert "came to different agents" in capsys.readouterr().err
+    assert "came to differ" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

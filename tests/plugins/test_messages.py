@@ -48,7 +48,8 @@ def flags_of(kind):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_file_names_only_flags_that_it_has(name):
     algorithm = ALGORITHMS[name]
-    assert flags_named_in([Path(algorithm.__file__)]) <= flags_of(algorithm.Flags)
+    named = flags_named_in([Path(algorithm.__file__)]) - {"--dataset"}  # That is a plug-in's.
+    assert named <= flags_of(algorithm.Flags)
 
 
 def test_the_package_names_only_flags_that_exist():
@@ -104,8 +105,8 @@ def test_following_the_advice_works(name, mistake, words, advice, capsys):
     assert run(name, f"{flags} {advice}") == 0
 
 
-class TwoHanded(Counter):
-    action_space = spaces.Dict(left=spaces.Discrete(2), right=spaces.Box(-1, 1))
+class Talking(Counter):
+    action_space = spaces.Dict(move=spaces.Discrete(2), say=spaces.Text(5))
 
 
 class Team:
@@ -120,7 +121,7 @@ class Team:
     [
         (Team, "has several agents"),
         (lambda: Team(), "has several agents"),
-        (TwoHanded, "its action is a Dict"),
+        (Talking, "its action is Text"),
         (gymnasium.vector.SyncVectorEnv([Counter]), "Give env= a single environment"),
     ],
 )

@@ -75,8 +75,8 @@ def test_what_has_one_reading_learns_the_weights_of_its_tidy_form(name, tidy):
         ("OldStep-v0", "old Gym interface"),
         ("Worded-v0", "observation['mission'] is Text"),
         ("Reporting-v0 --log-info parts", "['parts/fuel', 'parts/wear']"),
-        ("Reporting-v0 --log-info-sum parts/wear", "parts/wear is no single number"),
-        ("Tidy-v0 --actor-keys a", "no Dict"),
+        ("Reporting-v0 --log-info-sum parts/wear", "parts/wear is not a single number"),
+        ("Tidy-v0 --actor-keys a", "not a Dict"),
         ("Secret-v0 --actor-keys shwn", "the keys ['hidden', 'shown']"),
         ("NeverResets --env-backend jax", "does not reset itself"),
         ("FiveValues --env-backend jax", "returns 5 values"),
@@ -96,7 +96,7 @@ def test_what_has_none_is_refused_before_compiling(task, words, capsys):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (f"--env-id CartPole-v1 {kwargs(batch_size=8)}", "Leave batch_size out"),
+        (f"--env-id CartPole-v1 {kwargs(batch_size=8)}", "Leave batch_size"),
         ("--env-id CartPole-v1 --env-backend envpool --env-wrappers a:B", "gymnasium backend"),
         ("--env-id CartPole-v1 --env-wrappers nowhere:B", "Cannot import nowhere"),
         ("--env-id CartPole-v1 --eval-env-id Pendulum-v1", "Evaluation has a vector of 3"),
@@ -197,8 +197,8 @@ def test_cut_episodes_do_not_shrink_the_count(capsys):
 
 def test_wrappers_go_on_in_order_and_are_stored_with_the_run(capsys):
     wrappers = "--env-wrappers odd_envs:Doubled odd_envs:PlusOne --eval-episodes 0"
-    train("sac", f"--env-id tiny_envs:Counter-v0 {wrappers} --total-timesteps 16")
-    assert run("sac", "--resume run --total-timesteps 32") == run("sac", "--watch run") == 0
+    train("sac", f"--env-id tiny_envs:Counter-v0 {wrappers} --total-timesteps 48")
+    assert run("sac", "--resume run --total-timesteps 64") == run("sac", "--watch run") == 0
     assert metrics("run")[-1]["train/episode_return"] == 9
     assert last_json(capsys)["eval_returns"] == [9] * 10
 

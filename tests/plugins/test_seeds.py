@@ -25,6 +25,7 @@ from helpers import (
     train,
     wait_until,
 )
+from jitrl.plugins.gymnasium_envs import GymnasiumSource
 from jitrl.plugins.supervision import Supervisor
 from odd_envs import Tidy
 
@@ -48,9 +49,8 @@ def test_a_call_of_many_iterations_equals_as_many_calls_of_one(monkeypatch):
     assert counts[-125:] == [1] * 125
     np.testing.assert_equal(*(arrays(checkpoints(each)[-1]) for each in (together, single)))
     for first, second in zip(metrics(together), metrics(single), strict=True):
-        assert first | dict.fromkeys(["time", "train/steps_per_second"]) == second | dict.fromkeys(
-            ["time", "train/steps_per_second"]
-        )
+        timeless = dict.fromkeys(["time", "train/steps_per_second", "train/eval_seconds"])
+        assert first | timeless == second | timeless
 
 
 def test_the_training_return_is_the_mean_of_the_last_hundred_episodes():
@@ -58,6 +58,7 @@ def test_the_training_return_is_the_mean_of_the_last_hundred_episodes():
 
     paid, step = [], Tidy.step
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GymnasiumSource, "check_independence", lambda _: None)  # It steps spares.
         patch.setattr(Tidy, "step", lambda env, a: paid.append(r := step(env, a)) or r)
         rows = metrics(train("ppo", f"{flags} --eval-episodes 0"))
     rewards = np.reshape([result[1] for result in paid[2:]], (-1, 2))  # after the trial step

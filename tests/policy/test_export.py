@@ -136,7 +136,7 @@ def test_a_file_loads_in_older_runtimes_has_no_secret_and_replaces_only_its_own_
     assert bytes(Path.cwd()) not in content and bytes(ROOT) not in content
 
     exported()
-    with pytest.raises(jitrl.UsageError, match="is no export of other"):
+    with pytest.raises(jitrl.UsageError, match="is not an export of other"):
         exported(train("ppo", task, "other"))
     assert Path("policy.onnx").read_bytes() == content
 

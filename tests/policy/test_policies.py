@@ -151,13 +151,13 @@ def test_conditions_get_rows_and_a_plot_and_training_s_files_stay_as_they_were(c
     }
     row = rows["ppo [length=7]"]
     assert (row["eval/return_worst_tenth"], row["eval/success_rate"]) == ("7.0", "1.0")
-    assert len(list(Path("report").glob("sweep-*.png"))) == 2
+    assert len(list(Path("report").glob("sweep-*.png"))) == 2 * 3  # changes, and measures
     assert helpers.jitrl("evaluate grid/ppo1 --risk-level 0.5") == 2
     assert "--risk-range" in capfd.readouterr().err
 
     assert helpers.run("ppo", "--resume grid/ppo1 --total-timesteps 32") == 0
     assert not [row for row in summary("grid/ppo1") if row.get("condition")]
-    assert "has trained on since" in capfd.readouterr().err
+    assert "has trained further" in capfd.readouterr().err
 
 
 def test_every_policy_plays_the_same_episodes():

@@ -37,7 +37,8 @@ def write_task(pay):
     Path("my_task.py").write_text(TASK)
 
 
-def test_packages_and_imports_by_name_are_hashed():
+def test_packages_and_imports_by_name_are_hashed(monkeypatch):
+    monkeypatch.delitem(sys.modules, "my_task", raising=False)  # Other tests have one too.
     write_task(1)
     assert hash_own_modules(["my_task"]).keys() == {"my_task", "parts", "parts.pay", "tiny_envs"}
 

@@ -82,7 +82,7 @@ def test_an_edit_to_the_types_or_the_core_is_never_lost(old, new, capsys):
 def test_what_is_no_algorithm_file_is_left_alone(capsys):
     Path("notes.py").write_text("print('hello')")
     assert jitrl("bundle notes.py") == jitrl("bundle missing.py") == 2
-    assert "no algorithm file" in capsys.readouterr().err
+    assert "not an algorithm file" in capsys.readouterr().err
 
 
 def test_a_new_core_splits_no_row_unless_it_changes_what_is_learned(monkeypatch):

@@ -73,7 +73,7 @@ def test_a_copy_with_another_network_is_told_which_file_fits(capsys):
 def test_a_new_loss_is_accepted_and_both_scripts_stay_with_the_run():
     original = Path(ALGORITHMS["ppo"].__file__).read_bytes()
     train("ppo", COUNTER)
-    decay = ("    return loss, {", "    return loss + settings.decay * mean(value**2), {")
+    decay = ("return loss, metrics", "return loss + settings.decay * mean(value**2), metrics")
     mine = edited("ppo", decay, setting("decay: float = 0.1"))
     assert run(mine, "--resume run") == 0  # It trains nothing, so it is not on the record.
     assert Path("run/script.py").read_bytes() == original

@@ -34,5 +34,6 @@ def test_the_recipe_starts_from_a_plain_run_and_meets_its_limit(capsys):
     rows = metrics("runs/limited")
     assert rows[0]["train/cost_sum"] > 50
     assert np.mean([row["train/cost_sum"] for row in rows[-10:]]) == pytest.approx(25, rel=0.05)
-    assert rows[-1]["eval/cost_sum"] <= 25
-    assert read("runs/limited/result.json")["eval_return_mean"] > 44
+    assert rows[-1]["eval/cost_sum"] == pytest.approx(25, rel=0.05)
+    assert rows[-1]["train/multiplier"] == pytest.approx(1, abs=0.1)  # 1 / (2 * the best speed)
+    assert read("runs/limited/result.json")["eval_return_mean"] > 48
