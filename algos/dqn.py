@@ -909,7 +909,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         action_hold=4,  # A longer burst of one engine only crashes a lander.
     ),
     "minatar": dict(
-        total_timesteps=1_000_000,
+        total_timesteps=4_000_000,
         num_envs=32,
         updates_per_step=1 / 16,
         batch_size=64,
@@ -936,7 +936,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         reward_clip=1.0,
         eval_sample=True,  # A greedy policy may never press fire.
     ),
-    "dataset": dict(updates_per_step=1.0),  # Logged data is there to spare new steps.
+    "dataset": dict(updates_per_step=1.0),  # to need few new steps
     # Not yet measured: few large updates, which a GPU makes almost for free.
     "jax gpu no-images": dict(
         total_timesteps=10_000_000,

@@ -1054,9 +1054,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_steps=32,
         num_minibatches=8,
         update_epochs=2,
-        learning_rate=2e-3,
-        ent_coef=0.01,
-        hidden_sizes=(64,),
+        learning_rate=3e-3,
+        gae_lambda=0.8,
+        ent_coef=0.05,  # With 0.01, Breakout's policy stops exploring at a return of 6.
+        hidden_sizes=(128,),
         activation="relu",
     ),
     "atari": dict(

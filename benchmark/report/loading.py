@@ -78,8 +78,8 @@ class StoredRun:
             remarks.append("ran on an envpool that does not have the original task")
         if self.result.get("ended_by_callback"):
             remarks.append("ended early by a callback")
-        if (target := self.result.get("reached_target")) is not None:
-            remarks.append(f"stopped on reaching a return of {target:g}")
+        if self.result.get("reached_target") is not None:
+            remarks.append("stopped on reaching the target")
         progress = self.series.get("train/budget_spent", NO_POINTS)[:, VALUE]
         earlier_ends = [each.get("env_steps") for each in self.config.get("earlier_results", [])]
         has_trained_on = any(end not in (0, self.result.get("env_steps")) for end in earlier_ends)

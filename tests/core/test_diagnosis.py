@@ -121,6 +121,6 @@ def test_a_grid_takes_a_target_and_its_report_marks_the_runs():
     task = f"--env-ids Pendulum-v1 --total-timesteps 320 {SMALL['ppo']}"
     assert jitrl(f"run --algorithms ppo {task} --target-return -5000 0 --out grid") == 0
     stopped, unreached = sorted(summary(), key=lambda row: float(row["target_return"]))
-    assert "stopped on reaching a return of -5000" in stopped["remarks"]
+    assert "stopped on reaching the target" in stopped["remarks"]
     assert (stopped["reached_target"], unreached["reached_target"]) == ("1", "0")
     assert not unreached["remarks"]
