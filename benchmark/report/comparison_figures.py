@@ -136,7 +136,7 @@ def draw_sweep(conditions: list[Condition], swept: str, out: Path) -> Pictures:
 def draw_sweeps(conditions: list[Condition], out: Path) -> Pictures:
     """Draw each change that took several values on an environment."""
     sweeps = collections.defaultdict(list)
-    pictures = {}
+    pictures: Pictures = {}
     for each in conditions:
         for key in each.changes:
             sweeps[each.group.env_id, key].append(each)

@@ -89,7 +89,8 @@ def test_the_suite_trains_reports_and_films(data, capsys):
     assert jitrl("report runs/driving") == 0
     page = Path("runs/driving/report/index.html").read_text()
     assert all(f"{side}/{key}" in page for side in ("train", "eval") for key in keys)
-    assert run("ppo", f"--watch {folder} --capture-video") == 0
+    assert run("ppo", f"--watch {folder}") == 2  # The scenarios are pickles, and must be named.
+    assert run("ppo", f"--watch {folder} {sets} --capture-video") == 0
     assert last_json(capsys)["eval/route_completion"] == row["eval/route_completion"]
     assert next(folder.glob("videos/*.mp4")).stat().st_size > 2000
 

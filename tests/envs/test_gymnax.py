@@ -54,7 +54,7 @@ def test_rejax_learns_under_the_driver(copies):
 
 
 def test_the_quick_measurement_of_a_device_has_many_seeds_beside_rejax():
-    small = "--total-timesteps 64 --hidden-sizes 8 --eval-max-episode-steps 5"
+    small = "--total-timesteps 1024 --hidden-sizes 8 --eval-max-episode-steps 5"
     command = "gpu --quick --device cpu --seeds-together 2 --duration 0.2 --time-budget 5m"
     assert jitrl(f"{command} {small}") == 0
     page = Path("runs/cpu-quick/results.md").read_text()

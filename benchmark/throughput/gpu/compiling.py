@@ -142,6 +142,7 @@ def compile_halves(module: ModuleType, env: Any, card: Any, learner: Any, state:
     import jax
 
     counts = []
+    learner = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), learner)
 
     def jit_for_card(function: Any, **options: Any) -> Any:
         def lower(*inputs: Any) -> Any:
