@@ -9,7 +9,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from helpers import jitrl, kwargs, last_json, metrics, run
+from helpers import jitrl, kwargs, last_json, metrics, read, run
 
 DRIVING = "jitrl.envs.driving:Driving-v0"
 
@@ -90,7 +90,8 @@ def test_the_suite_trains_reports_and_films(data, capsys):
     page = Path("runs/driving/report/index.html").read_text()
     assert all(f"{side}/{key}" in page for side in ("train", "eval") for key in keys)
     assert run("ppo", f"--watch {folder}") == 2  # The scenarios are pickles, and must be named.
-    assert run("ppo", f"--watch {folder} {sets} --capture-video") == 0
+    named = kwargs(**read(folder / "config.json")["settings"]["env_kwargs"])
+    assert run("ppo", f"--watch {folder} {named} --capture-video") == 0
     assert last_json(capsys)["eval/route_completion"] == row["eval/route_completion"]
     assert next(folder.glob("videos/*.mp4")).stat().st_size > 2000
 
