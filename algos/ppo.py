@@ -1075,7 +1075,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Short episodes have more of the hard starts. A fall costs 100: felt at once, that teaches a
     # walker to kneel, and never felt, to be careless.
     "BipedalWalker-v3": dict(
-        total_timesteps=340_000,
+        total_timesteps=450_000,
         train_max_episode_steps=600,
         num_envs=32,
         num_steps=16,
