@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import typing
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -213,4 +214,5 @@ def evaluate_all(
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")  # envpool's float64 bounds
     serve(evaluate_all)
