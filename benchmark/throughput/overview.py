@@ -64,7 +64,7 @@ COMMANDS = {  # in an order in which each finds the files that it needs
     "report": "report grid",
     "evaluate": "evaluate grid",
     "export": "export grid/Pendulum-v1/ppo/seed_1",
-    "bundle": "bundle copy.py",
+    "bundle": "bundle my_ppo.py",
     "throughput": "throughput --algorithms ppo --num-envs 64 --repeats 1 --duration 0.2",
     "tune": "tune --algorithm ppo --env-ids Pendulum-v1 --total-timesteps 4096 --trials 1 "
     "--seeds 1 --search gamma=0.9,0.99 --out tuned",
@@ -161,7 +161,7 @@ def time_commands() -> Rows:
     with tempfile.TemporaryDirectory() as cache:
         for turn in ("First time", "Again"):
             with tempfile.TemporaryDirectory() as home:
-                shutil.copy(shipped_scripts()["ppo"], Path(home, "copy.py"))
+                shutil.copy(shipped_scripts()["ppo"], Path(home, "my_ppo.py"))
                 for title, arguments in COMMANDS.items():
                     rows[title][turn] = time_command(arguments, home, Path(cache, title))
     return list(rows.values())
