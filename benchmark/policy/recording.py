@@ -62,6 +62,7 @@ class Recorded:
         return state._replace(last=state.last._replace(info=action.astype("float32")))
 
     def essentials(self, steps: Any) -> Any:
+        """Keep only the newest frame, and of the report only the episode's length."""
         frames = self.env.newest_frame(steps.observation)
         return steps._replace(observation=frames, report=steps.report["length"])
 
@@ -83,15 +84,20 @@ class Recorded:
         self.pieces.append(steps)
 
     def transitions(self, longest: int) -> tuple[Any, Any]:
-        """Pick the steps before and after each action, in each environment's share of episodes."""
-        steps = jax.tree.map(lambda *rows: np.concatenate(rows).swapaxes(0, 1), *self.pieces)
+        """Pick the steps before and after each action, in the episodes that were scored."""
+        steps = jax.tree.map(lambda *pieces: np.concatenate(pieces), *self.pieces)
+        steps = jax.tree.map(lambda rows: rows.swapaxes(0, 1), steps)  # (envs, time)
         lengths = steps.report
         is_cut = (lengths == longest) & ~steps.done
         is_played = steps.valid & (lengths <= longest)
         is_last = is_played & (steps.game_over | is_cut)
-        shares = np.bincount(np.arange(self.flags.eval_episodes) % self.flags.num_envs)
-        is_in_share = np.cumsum(is_last, axis=1) - is_last < shares[:, None]
-        envs, times = np.nonzero(is_played & is_in_share)
+
+        players = np.arange(self.flags.eval_episodes) % self.flags.num_envs
+        episodes_to_play = np.bincount(players)
+        episodes_before = np.cumsum(is_last, axis=1) - is_last
+        is_scored = episodes_before < episodes_to_play[:, None]
+        envs, times = np.nonzero(is_played & is_scored)
+
         steps = steps._replace(truncated=steps.truncated | is_cut)
         before = jax.tree.map(lambda rows: rows[envs, times - 1], steps)
         return before, jax.tree.map(lambda rows: rows[envs, times], steps)
