@@ -1542,6 +1542,10 @@ def as_stored(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+# A GPU waits for each small kernel to be launched, unless they and their loops are in CUDA graphs.
+CUDA_GRAPHS = "--xla_gpu_enable_command_buffer=+WHILE --xla_gpu_graph_min_graph_size=1"
+
+
 def select_device(flags: Flags) -> None:
     if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of it
@@ -1549,6 +1553,8 @@ def select_device(flags: Flags) -> None:
     if platforms:
         jax.config.update("jax_platforms", platforms if "cpu" in platforms else f"{platforms},cpu")
     if flags.device == "gpu" or platforms == "cuda" or (not platforms and has_cuda_plugin()):
+        own_options = os.environ.get("XLA_FLAGS", "").removeprefix(CUDA_GRAPHS).strip()
+        os.environ["XLA_FLAGS"] = f"{CUDA_GRAPHS} {own_options}"  # The later ones win.
         has_gpu = False
         with contextlib.suppress(RuntimeError):
             has_gpu = jax.default_backend() == "gpu"

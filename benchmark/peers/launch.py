@@ -100,7 +100,7 @@ def make_folder(flags: Any, name: str, library: Library) -> Path:
 
 
 def set_up_jax(flags: Shared) -> None:
-    """With the cache, the compiler's effort and the use of memory that our own files have."""
+    """With the cache, the compiler's options and the use of memory that our own files have."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("jax")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -108,7 +108,10 @@ def set_up_jax(flags: Shared) -> None:
     if flags.device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
     if flags.device == "cpu" or not usable_gpus():
-        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=1 {os.getenv('XLA_FLAGS', '')}"
+        options = "--xla_backend_optimization_level=1"
+    else:
+        options = "--xla_gpu_enable_command_buffer=+WHILE --xla_gpu_graph_min_graph_size=1"
+    os.environ["XLA_FLAGS"] = f"{options} {os.getenv('XLA_FLAGS', '')}"
 
 
 def launch(name: str, model: str, kind: type[Shared]) -> int:

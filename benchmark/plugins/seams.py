@@ -98,6 +98,7 @@ class Plugins:
         self.counted_keys: dict[tuple[str, str], set[str]] = {}  # by id and backend
         self.layout: Layout | None = None
         self.logged_rollout: Any = None  # of --dataset
+        self.shared_init: Callable | None = None  # of seeds that share a program
         self.home = Path.cwd()  # An environment may change the working folder.
 
     @contextlib.contextmanager
@@ -228,7 +229,9 @@ class Plugins:
         options = {}
         if layout and "replay" in layout.learner_axes._fields:  # No device holds the whole buffer.
             options["out_shardings"] = layout.shardings(layout.learner_axes)
-        init = algorithm.compile_init(flags, env, **options)
+        init = self.shared_init or algorithm.compile_init(flags, env, **options)
+        if self.seeds_in_process:
+            self.shared_init = init
         if not flags.dataset:
             return init
         add_dataset = algorithm.jit(partial(algorithm.add_dataset, flags, env), donate_argnums=0)

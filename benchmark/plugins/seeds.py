@@ -178,6 +178,8 @@ class SeedGroup:
                 learner = program.take_replay(len(self.runs), run.load_or_init_learner(env))
                 if not run.is_finished():
                     run.announce()
+                    if self.runs:  # Each would otherwise compile its own.
+                        run.probe = self.runs[0].probe
                     states.append(env.reset(self.algorithm.training_seed(run.flags)))
                     self.learners.append(learner)
                     self.runs.append(run)

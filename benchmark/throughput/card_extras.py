@@ -21,14 +21,11 @@ from .timing import HANG_TIMEOUT, UNCACHED, MeasurementError, last_line, time_jo
 WALKER = "BipedalWalker-v3"
 ROBOT = "playground/Go1JoystickFlatTerrain"
 ENDLESS = {"total_timesteps": 10**15, "checkpoint_every_seconds": 1e9, "env_backend": "jax"}
-SMALL_RUN = {"num_envs": 128, "num_steps": 32, "num_minibatches": 8, "log_every_steps": 4096}
+SMALL_RUN = {"num_envs": 128, "num_steps": 32, "num_minibatches": 8, "log_every_steps": 65_536}
 # A peer is given the sizes that our run has, so that a step is the same work for both.
 SIZES = ("num_envs", "num_steps", "num_minibatches", "update_epochs", "hidden_sizes")
-GRAPH_OPTIONS = {  # each on top of those before it
-    "loops in CUDA graphs": "--xla_gpu_enable_command_buffer=+WHILE",
-    "graphs of any size": "--xla_gpu_graph_min_graph_size=1",
-    "unrolled loops": "--xla_gpu_command_buffer_unroll_loops=true",
-}
+# These undo a file's CUDA_GRAPHS.
+DEFAULT_GRAPHS = "--xla_gpu_enable_command_buffer=-WHILE --xla_gpu_graph_min_graph_size=5"
 NO_TIME = "no time was left: repeat the command to go on"
 PEER_EXTRAS = {"rejax_ppo": "rejax", "brax_ppo": "brax"}  # the module that each needs
 
@@ -43,24 +40,19 @@ class Case(NamedTuple):
 
 def list_cases(seeds: int, is_on_a_gpu: bool) -> list[Case]:
     """Those that say most come first, since a quick measurement may not reach the last."""
-    graphs = []
-    for count, title in enumerate(GRAPH_OPTIONS if is_on_a_gpu else (), 1):
-        options = " ".join(list(GRAPH_OPTIONS.values())[:count])
-        graphs.append(Case(f"walker, + {title}", "ppo", WALKER, xla_flags=options))
-    robot_in_graphs = [
-        Case("Go1, with all three options", "ppo", ROBOT, xla_flags=each.xla_flags)
-        for each in graphs[-1:]
-    ]
-    return [
+    cases = [
         Case("walker", "ppo", WALKER),
-        *graphs,
         Case("walker", "rejax_ppo", WALKER),
         Case(f"{seeds} walkers' seeds together", "ppo", WALKER, seeds),
-        Case("Go1", "ppo", ROBOT),
         Case(f"{seeds} walkers' seeds together", "rejax_ppo", WALKER, seeds),
+        Case("Go1", "ppo", ROBOT),
         Case("Go1", "brax_ppo", ROBOT),
-        *robot_in_graphs,
     ]
+    if is_on_a_gpu:
+        for title, env_id in {"walker": WALKER, "Go1": ROBOT}.items():
+            title += ", with XLA's default CUDA graphs"
+            cases.append(Case(title, "ppo", env_id, xla_flags=DEFAULT_GRAPHS))
+    return cases
 
 
 def experiment_for(case: Case, device: str) -> Experiment:

@@ -13,7 +13,7 @@ from helpers import ALGORITHMS, CONTINUOUS, SMALL, jitrl, read
 from jitrl.driver.hardware import MEMORY_FRACTIONS, PREALLOCATE, Share, usable_gpus
 from jitrl.gpu.compiling import count_launches
 from jitrl.script.check_flags import resolve_settings
-from jitrl.throughput.card_extras import list_cases, measure_extras
+from jitrl.throughput.card_extras import DEFAULT_GRAPHS, measure_extras
 from jitrl.throughput.showing import readable_row
 
 HAS_COMPILER = importlib.util.find_spec("jax_cuda12_plugin") is not None
@@ -121,13 +121,12 @@ def test_one_command_measures_a_device_and_a_refused_size_is_one_failed_row():
 
 def test_xla_knows_the_options_for_cuda_graphs():
     """It ends a process that is given one that it does not know."""
-    (*_, with_all) = (case for case in list_cases(256, is_on_a_gpu=True) if case.xla_flags)
-    assert len(with_all.xla_flags.split()) == 3
     program = "-c 'import jax; print(jax.numpy.ones(2).sum())'"
-    assert python(program, XLA_FLAGS=with_all.xla_flags).strip() == "2.0"
+    options = f"{ALGORITHMS['ppo'].CUDA_GRAPHS} {DEFAULT_GRAPHS}"
+    assert python(program, XLA_FLAGS=options).strip() == "2.0"
 
 
 def test_nothing_is_begun_past_the_deadline_and_the_table_says_so():
     rows = measure_extras("gpu", 256, seconds=1, deadline=0, record=Path("known.json"))
-    assert len(rows) == 10 and not any(row["Steps/s"] for row in rows)
+    assert len(rows) == 8 and not any(row["Steps/s"] for row in rows)
     assert rows[0]["Remark"].startswith("no time was left")
