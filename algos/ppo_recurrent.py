@@ -207,6 +207,7 @@ class Spaces(Protocol):
     action_space: Any  # the environment's own
     mask_source: str | None  # where `TimeStep.action_mask` comes from, if there is one
     has_goals: bool  # whether `judge` can give the reward for another goal
+    players: int  # who take turns. It is 1 except in a turn-based game.
     devices: int  # Each runs `iterate` on its share of the environments, which is its `num_envs`.
 
     def split(self, observation: Any) -> Senses: ...
@@ -1443,6 +1444,7 @@ Fraction = Annotated[float, flag_type("a number from 0 to 1", float, lambda x: 0
 Seconds = Annotated[float, flag_type("a time like 90s", parse_time, lambda x: 0 < x < math.inf)]
 Delay = Annotated[float, flag_type("a time like 90s", parse_time, lambda x: 0 <= x < math.inf)]
 Json = Annotated[dict, flag_type('JSON like {"a": 1}', parse_json, lambda x: type(x) is dict)]
+Backend = Literal["auto", "envpool", "gymnasium", "jax", "pettingzoo"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -1450,7 +1452,7 @@ class RunFlags:
     """The task, the budget, evaluation, checkpoints and logs."""
 
     env_id: str = "BipedalWalker-v3"  # an envpool id; with jitrl, a Gymnasium or JAX one too
-    env_backend: Literal["auto", "envpool", "gymnasium", "jax"] = "auto"  # auto prefers envpool
+    env_backend: Backend = "auto"  # auto prefers envpool
     env_kwargs: Json = dataclasses.field(default_factory=dict)  # arguments for the environment
     train_max_episode_steps: Count | None = None  # a time limit for training, but not evaluation
     action_repeat: Count = 1  # repeat each action and sum the rewards, within an episode
@@ -1703,6 +1705,14 @@ def require_faithful_task(flags: Flags) -> None:
     )
 
 
+def require_players(env_id: str, players: int) -> None:
+    """Refuse a turn-based game unless this file defines `Games`, and any other task if it does."""
+    if "Games" in globals():
+        require(players > 1, f"{env_id} is not a turn-based game, as TicTacToe-v1 is. Use ppo.py.")
+    else:
+        require(players == 1, f"{env_id} is a game for {players} players. Use ppo_selfplay.py.")
+
+
 class EnvPool:
     """envpool's C++ simulators, which run on CPU threads, as a `Simulator`."""
 
@@ -1732,12 +1742,15 @@ class EnvPool:
             require(is_settable, "Leave batch_size, num_envs and seed out of --env-kwargs")
             require("AutoReset" not in flags.env_id, "Drop -AutoReset from the id")
             self.envs = envpool.make_gymnasium(flags.env_id, **options)
-            players = self.envs.config["max_num_players"]
-            require(players == 1, f"It is a game for {players} players, and a run trains one")
+            self.players = self.envs.config["max_num_players"]
+            takes_turns = self.family == ["pgx"]
+            require(self.players == 1 or takes_turns, "Its several agents act at the same time")
         except Exception as error:
             raise UsageError(f"Cannot make {flags.env_id} on envpool. {error}.") from error
-        with jax.enable_x64(True):  # envpool copies float64 into whatever buffer it is handed.
-            self.handle, _, _, self.xla_step = self.envs.xla()
+        require_players(flags.env_id, self.players)
+        if self.players == 1:  # envpool offers its games only to Python.
+            with jax.enable_x64(True):  # envpool copies float64 into whatever buffer it is handed.
+                self.handle, _, _, self.xla_step = self.envs.xla()
         self.compiled_evaluation: Callable | None = None
         self.action_space = self.envs.action_space
         limit = self.envs.config["max_episode_steps"]
@@ -1942,9 +1955,11 @@ def count_cores() -> int:
     return os.cpu_count() or 1
 
 
-def make_source(flags: Flags, seed: int) -> EnvPool:
+def make_source(flags: Flags, seed: int) -> Any:
     require(not flags.env_kwargs.get("from_pixels"), f"The task has a camera. {INSTALL_JITRL}")
     env = EnvPool(flags, seed)
+    if env.players > 1:
+        return globals()["Games"](env)
     feature = env.missing_feature()
     require(not feature, f"{flags.env_id} has {feature}. {INSTALL_JITRL}")
     return env
@@ -1961,7 +1976,8 @@ def make_env(flags: Flags, seed: int) -> Any:
 def make_evaluation_env(flags: Flags, run: Run | None = None) -> Any:
     num_envs = min(flags.eval_num_envs, flags.eval_episodes)
     flags = dataclasses.replace(flags, num_envs=num_envs, train_max_episode_steps=None)
-    return make_env(flags, derive_seed(flags.seed, 0))
+    env = make_env(flags, derive_seed(flags.seed, 0))
+    return globals()["Match"](env) if env.players > 1 else env
 
 
 def longest_episode(flags: Flags, env: Any, seconds_per_step: float = 0.0) -> int:

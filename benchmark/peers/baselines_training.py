@@ -1,5 +1,6 @@
 """Train a model of Stable-Baselines3, sb3-contrib or SBX under a budget."""
 
+import dataclasses
 import pkgutil
 import time
 from typing import Any
@@ -13,11 +14,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ..literals import from_stored
-from .envpool_adapter import EnvpoolVecEnv
-from .gymnasium_adapter import GymnasiumVecEnv
 from .record import PeerRecord, moving_clip
 from .settings import BaselinesFlags, DQNFlags, PPOFlags
 
+ADAPTERS = {
+    "envpool": "envpool_adapter:EnvpoolVecEnv",
+    "gymnasium": "gymnasium_adapter:GymnasiumVecEnv",
+    "pettingzoo": "supersuit_adapter:SuperSuitVecEnv",
+}
 RECENT_EPISODES = 100
 TORCH_ACTIVATIONS = {"tanh": "Tanh", "relu": "ReLU", "elu": "ELU", "silu": "SiLU"}
 TRAINING_SEEDS = 1
@@ -25,9 +29,9 @@ EVALUATION_SEEDS = 0
 FRESH_SEEDS = 3  # for the final score of a run that an evaluation has stopped
 
 
-def make_env(flags: BaselinesFlags, size: int, purpose: int) -> EnvpoolVecEnv | GymnasiumVecEnv:
+def make_env(flags: BaselinesFlags, size: int, purpose: int) -> Any:
     seed = int(np.random.SeedSequence([flags.seed, purpose]).generate_state(1)[0]) // 4
-    kind = EnvpoolVecEnv if flags.env_backend == "envpool" else GymnasiumVecEnv
+    kind = pkgutil.resolve_name(f"{__package__}.{ADAPTERS[flags.env_backend]}")
     options = from_stored(flags.env_kwargs)
     if flags.train_max_episode_steps and purpose == TRAINING_SEEDS:
         options["max_episode_steps"] = flags.train_max_episode_steps
@@ -68,7 +72,8 @@ class Training(BaseCallback):
         policy = "Cnn" if is_image_space(self.env.observation_space) else policy
         policy += "LstmPolicy" if "Recurrent" in model else "Policy"
         rate = self.annealed_rate if flags.anneal_lr else flags.learning_rate
-        arguments = flags.model_arguments()
+        # With several agents, --num-envs counts games.
+        arguments = dataclasses.replace(flags, num_envs=self.env.num_envs).model_arguments()
         if policy == "CnnPolicy":  # As in the paper and in ours, the encoder feeds the outputs.
             arguments["policy_kwargs"]["net_arch"] = []
         if isinstance(flags, PPOFlags):
@@ -125,8 +130,9 @@ class Training(BaseCallback):
         """Deterministic actions, with a fixed quota of episodes for each environment."""
         flags = self.flags
         purpose = FRESH_SEEDS if self.record.has_reached_target else EVALUATION_SEEDS
-        env = make_env(flags, min(flags.eval_num_envs, flags.eval_episodes), purpose)
-        quota = np.bincount(np.arange(flags.eval_episodes) % env.num_envs)
+        size = min(flags.eval_num_envs, flags.eval_episodes)
+        env = make_env(flags, size, purpose)
+        quota = np.bincount(np.arange(flags.eval_episodes) % size)
         returns = []
         observation: Any = env.reset()
         memory = None

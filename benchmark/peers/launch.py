@@ -40,6 +40,7 @@ LIBRARIES = {
 TASK_LIBRARIES = {  # by backend: those whose versions a report compares, if they are installed
     "envpool": ["envpool"],
     "gymnasium": ["gymnasium", "mujoco", "ale-py", "gymnasium-robotics"],
+    "pettingzoo": ["pettingzoo", "mpe2"],
     "jax": ["gymnax", "playground", "mujoco"],
 }
 

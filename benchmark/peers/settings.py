@@ -39,7 +39,7 @@ class Shared:
 
 @dataclasses.dataclass(frozen=True)
 class BaselinesFlags(Shared):
-    env_backend: Literal["envpool", "gymnasium"] = "envpool"
+    env_backend: Literal["envpool", "gymnasium", "pettingzoo"] = "envpool"
     torch_threads: Count = 1  # as Stable-Baselines3's maintainers suggest for small networks
     train_max_episode_steps: Count | None = None  # a time limit for training, but not evaluation
     num_envs: Count = 1

@@ -22,6 +22,7 @@ MASK_KEY = "action_mask"
 MASK_KEYS = (MASK_KEY, "legal_action_mask")  # of a Dict or an info
 MASK_METHOD = "action_masks"
 IGNORE_MASKS = "or give --no-action-masks"
+LATE_MASK_CLAUSE = f"its step gives an action mask, but its reset none. Add one, {IGNORE_MASKS}"
 AMBIGUOUS_MASK_CLAUSE = (
     "its action mask for {} could have a row for each part, or be of their combinations. Give "
     "rows as a tuple or as {} booleans in one array, and combinations with a Discrete action"

@@ -12,14 +12,17 @@ from .env_errors import EnvironmentMisused, wrap_env_errors
 from .envpool_envs import EnvpoolSource
 from .flags import Flags
 from .gymnasium_envs import GymnasiumSource
+from .identity import is_from_python
 from .independence import seeded_global_streams
 from .jax_envs import JaxSource, offered_jax_tasks
+from .pettingzoo_envs import PettingZooSource
 from .source import Source
 
 SOURCES: dict[str, type[Source]] = {
     EnvpoolSource.name: EnvpoolSource,
     GymnasiumSource.name: GymnasiumSource,
     JaxSource.name: JaxSource,
+    PettingZooSource.name: PettingZooSource,
 }
 
 
@@ -29,6 +32,8 @@ def candidate_sources(env_id: str, backend: str, has_wrappers: bool) -> list[typ
         return [SOURCES[backend]]
     if offered_jax_tasks(env_id) or env_id.endswith("-MinAtar"):  # as gymnax names them
         return [JaxSource]
+    if not is_from_python(env_id) and env_id in PettingZooSource.ids_like(env_id):
+        return [PettingZooSource]
     if has_wrappers or ":" in env_id:
         return [GymnasiumSource]
     return [EnvpoolSource, GymnasiumSource]

@@ -14,7 +14,7 @@ from ..errors import RunError, UsageError
 
 LOST_WORKER_ERRORS = (EOFError, BrokenPipeError, ConnectionResetError)  # what its pipe raises
 FAULT_KEY = "fault in an instance"  # of an info
-SEVERAL_AGENTS = "has several agents, and a run trains one. Wrap one of them as a gymnasium.Env"
+SEVERAL_AGENTS = "has several agents, which needs PettingZoo's interface and its backend"
 OLD_GYM_SIGNS = r"expected 5, got 4|(reset|lambda>)\(\).* argument '(seed|options)'"
 OLD_GYM_CLAUSE = (
     "it has the old Gym interface. Give it Gymnasium's: reset(seed, options) returns observation, "

@@ -18,6 +18,8 @@ from ..run_folder import INCIDENTAL
 from .backends import SOURCES
 from .env_errors import closing_on_error
 from .flags import Flags, evaluation_flags, wants_pictures
+from .games import load_opponent
+from .pettingzoo_envs import TeamEnvironment, TeamEvaluation
 from .spaces import space_map_of
 from .stored_spaces import have_same_actions, have_same_observations, require_same_masks
 from .video import Filmed
@@ -36,7 +38,12 @@ class EvaluationEnvs:
         if wants_pictures(flags):
             options = scored.env_kwargs | {"render_mode": "rgb_array"}
             scored = dataclasses.replace(scored, env_kwargs=options)
-        return self.algorithm.make_env(scored, self.algorithm.derive_seed(flags.seed, 0))
+        env = self.algorithm.make_env(scored, self.algorithm.derive_seed(flags.seed, 0))
+        if env.players > 1:
+            with closing_on_error(env):
+                opponent = load_opponent(self.algorithm, env) if flags.opponent else None
+            return self.algorithm.Match(env, opponent)
+        return TeamEvaluation(env) if isinstance(env, TeamEnvironment) else env
 
     def can_keep(self, flags: Flags) -> bool:
         """Tell whether it is pure. Any other must be made anew to play the same episodes again."""

@@ -10,6 +10,7 @@ import tyro
 from ..flag_types import Count, Json, Positive
 
 Flags = Any  # a file's own flags together with these: the class is made as the file is loaded
+Backend = Literal["envpool", "gymnasium", "jax", "pettingzoo"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +18,7 @@ class PluginFlags:
     """What jitrl adds: other backends, several devices, other conditions and pictures."""
 
     env_wrappers: tuple[str, ...] = ()  # Gymnasium's module:Class(name=value), innermost first
-    async_envs: bool = False  # give each Gymnasium environment a process of its own
+    async_envs: bool = False  # give each Gymnasium or PettingZoo environment its own process
     actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
     frame_stack: Count = 1  # how many recent observations the networks see
     action_masks: bool = True  # choose only legal actions, where the environment says which are
@@ -26,7 +27,8 @@ class PluginFlags:
     resume_if_present: bool = False  # with --run-dir: start, continue, or find the run finished
     eval_env_id: str | None = None  # evaluate and draw on this id, such as a Gymnasium twin
     eval_env_kwargs: Json = dataclasses.field(default_factory=dict)  # laid over --env-kwargs
-    eval_env_backend: Literal["envpool", "gymnasium", "jax"] | None = None  # if not the training's
+    eval_env_backend: Backend | None = None  # if not the training's
+    opponent: str | None = None  # with --watch, a run or a checkpoint to play a game against
     log_info: tuple[str, ...] = ()  # also log these info values at episode ends; a/b is nested
     log_info_sum: tuple[str, ...] = ()  # also log each episode's sum of these info values
     render: bool = False  # show the first evaluation environment in a window

@@ -5,28 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import multiprocessing.resource_tracker
 import os
-import queue
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import gymnasium
-import jax
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from jax import Array
-from jax.experimental import io_callback
-from jax.experimental.buffer_callback import buffer_callback
 
-from ..errors import require, warn_on_error
+from ..errors import require
 from ..files import Record
-from .actions import IGNORE_MASKS, MASK_KEY, MASK_METHOD, mask_key_in, random_actions
-from .env_errors import FAULT_KEY, LOST_WORKER_ERRORS, OLD_GYM_CLAUSE, SEVERAL_AGENTS, FaultFound
+from .actions import LATE_MASK_CLAUSE, MASK_KEY, MASK_METHOD, mask_key_in, random_actions
+from .env_errors import OLD_GYM_CLAUSE, SEVERAL_AGENTS
 from .flags import Flags
 from .goals import GOAL_KEYS, BatchedMethod, EmptyInfo, HostJudge, Judge
 from .gymnasium_instance import (
@@ -38,8 +31,10 @@ from .gymnasium_instance import (
 )
 from .identity import import_name, is_from_python, read_wrapper
 from .independence import require_independent, seeded_global_streams
-from .processes import end_processes, hiding_signals
-from .source import Source, environment_options
+from .pettingzoo_instance import is_pettingzoo_maker
+from .processes import hiding_signals
+from .python_envs import PythonSource, make_vector, raise_fault_in
+from .source import environment_options
 from .space_parts import parts
 from .spaces import SpaceMap
 from .steps import RawStep, Step, check_steps, first_raw_step, info_keys, inspect_steps, make_step
@@ -51,8 +46,7 @@ def is_environment_maker(env_id: str) -> bool:
         return callable(import_name(env_id))
     module, _, name = env_id.rpartition(":")
     found: Any = getattr(import_name(module), name, None) if module else None
-    is_pettingzoo = "pettingzoo" in str(getattr(found, "__mro__", module)) or name == "parallel_env"
-    require(not is_pettingzoo, f"{env_id} {SEVERAL_AGENTS}.")
+    require(not is_pettingzoo_maker(name, found), f"{env_id} {SEVERAL_AGENTS}.")
     is_class = inspect.isclass(found) and issubclass(found, gymnasium.Env)
     return is_class and name not in gymnasium.registry
 
@@ -79,14 +73,6 @@ def instance_makers(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> 
     ]
 
 
-def make_instances(spec: EnvSpec, flags: Flags, seed: int, options: Record) -> Any:
-    makers = instance_makers(spec, flags, seed, options)
-    if not flags.async_envs:
-        return gymnasium.vector.SyncVectorEnv(makers, copy=False)
-    with hiding_signals():  # They are spawned, since a fork would copy the locks of JAX's threads.
-        return gymnasium.vector.AsyncVectorEnv(makers, context="spawn", daemon=False)
-
-
 def make_native_vector(spec: EnvSpec, flags: Flags, options: Record) -> Any:
     if "ale_py" in str(spec.vector_entry_point):  # Its vector would clip the game's score.
         options = {"reward_clipping": False} | options
@@ -108,28 +94,18 @@ SAME_STEP_KEYS = {"final_obs", "final_observation", "terminal_observation"}
 NEXT_STEP_CLAUSE = (
     "its vector must reset in the step after an episode ends (AutoresetMode.NEXT_STEP)"
 )
-LATE_MASK_CLAUSE = f"its step gives an action mask, but its reset none. Add one, {IGNORE_MASKS}"
 
 
-def raise_fault_in(info: Any) -> None:
-    require(isinstance(info, dict), "its vector must give one info, a dict of arrays")
-    if FAULT_KEY in info:
-        raise FaultFound(*next(filter(None, info[FAULT_KEY])))
-
-
-class GymnasiumSource(Source):
+class GymnasiumSource(PythonSource):
     name = "gymnasium"
-    steps_in_python = True
     takes_wrappers = True
 
     def __init__(self, algorithm: ModuleType, flags: Flags, seed: int) -> None:
-        self.stop = algorithm.STOP
-        self.seed = seed
+        super().__init__(algorithm, flags, seed)
         options = environment_options(flags)
         spec = find_spec(flags.env_id)
         needs_instances = flags.action_repeat > 1 or flags.async_envs or bool(flags.env_wrappers)
         self.is_native = spec.vector_entry_point is not None and not needs_instances
-        multiprocessing.resource_tracker.ensure_running()  # It would unblock signals as it starts.
         if self.is_native:
             self.envs = make_native_vector(spec, flags, options)
             self.episode_limit = options.get("max_episode_steps", spec.max_episode_steps)
@@ -137,7 +113,7 @@ class GymnasiumSource(Source):
             if not flags.resume:
                 require_no_statistics(self.envs)
         else:
-            self.envs = make_instances(spec, flags, seed, options)
+            self.envs = make_vector(instance_makers(spec, flags, seed, options), flags)
             self.episode_limit = self.envs.call("episode_limit")[0]
             self.keys = {name: name for name in info_keys(flags)}  # Each instance has read its own.
 
@@ -155,11 +131,7 @@ class GymnasiumSource(Source):
         self.frame_rate = self.envs.metadata.get("render_fps") or 30
 
         is_stock = str(spec.entry_point).startswith("gymnasium.") and "render_mode" not in options
-        self.takes_any_thread = flags.async_envs or (is_stock and not flags.env_wrappers)
-        self.is_serving = False
-        self.actions: queue.SimpleQueue[np.ndarray | None] = queue.SimpleQueue()
-        self.answers: queue.SimpleQueue[Step] = queue.SimpleQueue()
-        self.error: BaseException | None = None
+        self.takes_any_thread |= is_stock and not flags.env_wrappers
         self.unused_reset: dict[int, Any] = {}  # by its seed: one that was made to look for a mask
         self.make_instance = spare_maker(spec, flags, seed, options, self.is_native)
         self.judged_instance: Any = None
@@ -174,10 +146,6 @@ class GymnasiumSource(Source):
         if is_environment_maker(env_id):
             return [env_id]
         return [f"{module}:{name}" for name in gymnasium.registry]
-
-    @staticmethod
-    def most_envs(flags: Flags) -> int:
-        return 2**10 if flags.async_envs else 2**14
 
     @staticmethod
     def family_of(env_id: str) -> list[str]:
@@ -306,52 +274,6 @@ class GymnasiumSource(Source):
                 action = random_actions(self.mapping, action, self.last.action_mask)
             self.step_vector(action)
 
-    def step_on_host(self, action: np.ndarray) -> Step:
-        """Compiled code cannot be left midway. After a fault or a signal, no step is valid."""
-        is_stopping = self.is_serving and self.stop.requested
-        if self.error is None and not is_stopping:
-            try:
-                self.last = self.step_vector(action)
-                return self.last
-            except BaseException as error:
-                self.error = error
-        return self.last._replace(valid=~self.last.valid)  # The last real one was valid.
-
-    def ask_for_step(self, action: Array) -> Step:
-        """Get a step for one of XLA's threads."""
-        if self.takes_any_thread or not self.is_serving:  # That saves two changes of thread.
-            return self.step_on_host(np.asarray(action))
-        self.actions.put(np.asarray(action))
-        return self.answers.get()
-
-    def call(self, compiled: Callable, *inputs: Any) -> Any:
-        """Many simulators work only on the thread that made them, so a helper runs the program."""
-        with ThreadPoolExecutor(1) as helper:
-            self.is_serving = True
-            future = helper.submit(lambda: jax.block_until_ready(compiled(*inputs)))
-            future.add_done_callback(lambda _: self.actions.put(None))
-            while (action := self.actions.get()) is not None:
-                self.answers.put(self.step_on_host(action))
-            self.is_serving = False
-        return future.result()
-
-    def step(self, simulator: None, action: Array, active: Array | None) -> tuple[None, Step]:
-        def fill(_context: Any, buffers: Step, action: Array) -> None:
-            values = jax.tree.leaves(self.ask_for_step(action))
-            for buffer, value in zip(jax.tree.leaves(buffers), values, strict=True):
-                np.asarray(buffer)[...] = value
-
-        if jax.default_backend() == "cpu":  # It can lend its buffers. Copies outlast many steps.
-            return None, buffer_callback(fill, self.last, has_side_effect=True)(action)
-        return None, io_callback(self.ask_for_step, self.last, action)
-
-    def raise_fault(self) -> None:
-        if self.error:
-            raise self.error
-
-    def draw(self, simulator: None) -> Any:
-        return self.envs.render()[0]
-
     def save_state(self) -> Any:
         return self.envs.state_dict() if hasattr(self.envs, "state_dict") else None
 
@@ -360,15 +282,6 @@ class GymnasiumSource(Source):
         self.unused_reset.clear()
 
     def close(self) -> None:
-        """After losing a worker, Gymnasium's own close would raise, or wait for ever."""
         if self.judged_instance:
             self.judged_instance.close()
-        vector = self.envs.unwrapped
-        is_async = isinstance(vector, gymnasium.vector.AsyncVectorEnv)
-        is_in_a_call = is_async and vector._state.name != "DEFAULT"
-        if not is_in_a_call:
-            with warn_on_error("Closing the environment"), contextlib.suppress(*LOST_WORKER_ERRORS):
-                self.envs.close()
-        if is_async:
-            end_processes(worker for worker in vector.processes if worker.is_alive())
-        vector.closed = True  # or its finaliser would try again
+        super().close()

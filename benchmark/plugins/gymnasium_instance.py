@@ -69,6 +69,13 @@ def require_no_statistics(env: Any) -> None:
         env = env.env
 
 
+def become_worker(seed: int) -> None:
+    """Set up an instance's own process. SIGTERM is for the run, and for the instance's children."""
+    seed_global_streams(seed)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
 class TidyInstance(gymnasium.Wrapper):
     """Gives only what its space declares and the info to log, and hands on a fault as data."""
 
@@ -82,10 +89,8 @@ class TidyInstance(gymnasium.Wrapper):
         parent: int,
     ) -> None:
         self.is_worker = os.getpid() != parent
-        if self.is_worker:  # SIGTERM is for the run, and for this instance's own children.
-            seed_global_streams(seed)
-            signal.signal(signal.SIGTERM, lambda *_: None)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        if self.is_worker:
+            become_worker(seed)
         unchecked = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
         env = gymnasium.make(unchecked, **options)
         self.episode_limit = env.spec and env.spec.max_episode_steps

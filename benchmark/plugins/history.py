@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import warn
 from ..files import Record, read_json
 from ..run_folder import edited_modules, share_of_budget
+from .environment import Environment
 from .flags import VIEWING_SETTINGS, Flags, changed_plugin_flags
 from .versions import task_libraries
 
@@ -72,11 +73,13 @@ def complete_config(algorithm: ModuleType, run: Any, devices: int, seeds: int) -
     """Add to a run's config before it is written. It is one of so many `seeds` in its process."""
     config = run.config
     flags = run.flags
-    is_plain = isinstance(run.env, algorithm.EnvPool)
+    is_plain = not isinstance(run.env, Environment)
     changed = changed_plugin_flags(flags) - VIEWING_SETTINGS - {"render_fps", "env_sources"}
     config["needs_jitrl"] = bool(changed) or not is_plain
     config["eval_env_backend"] = flags.eval_env_backend or flags.env_backend
     config["devices"] = devices
+    if getattr(run.env, "team", None) and run.env.players == 1:
+        config["return_over_agents"] = "mean"
     libraries = task_libraries(flags, run.env)
     config["versions"] = config["versions"] | libraries
     config["task_libraries"] = sorted(libraries)

@@ -31,6 +31,7 @@ from .flags import (
     evaluation_flags,
     wants_pictures,
 )
+from .games import require_fit_for_games
 from .goals import hindsight_obstacle
 from .history import tracking_account
 from .identity import GIVEN_OBJECTS, hash_own_modules, import_name, imports_in, is_from_python
@@ -101,6 +102,8 @@ def read_command(algorithm: ModuleType, arguments: Sequence[str]) -> Record:
             given["resume"] = given.pop("run_dir")
     if given.get("resume") and given.get("env_backend") == "auto":
         del given["env_backend"]
+    if given.get("opponent"):  # Two policies that never sample would repeat one game.
+        given.setdefault("eval_sample", True)
     if given.get("init_from"):
         given["init_from"] = os.path.abspath(given["init_from"])
     return given
@@ -210,6 +213,11 @@ def check_flags(algorithm: ModuleType, flags: Flags, given: Record) -> None:
     taken = LOGGED_NAMES | {f"{key}_sum" for key in flags.log_info_sum}
     for key in given.get("log_info", ()):
         require(key not in taken, f"--log-info {key} {HIDES_A_METRIC}")
+    is_game = hasattr(algorithm, "Games")
+    if is_game:
+        require_fit_for_games(flags)
+    require(is_game or not flags.opponent, "--opponent needs a run of ppo_selfplay.py.")
+    require(flags.watch or not flags.opponent, "--opponent is for --watch and jitrl evaluate.")
     check_devices(algorithm, flags)
     for task in (flags, scored):
         if task.env_backend == "envpool":
@@ -244,5 +252,7 @@ def resolve_flags(algorithm: ModuleType, arguments: Sequence[str]) -> Flags:
         words.add("dataset")
         chosen |= dataset_settings(algorithm, task.dataset, chosen)
     flags = algorithm.apply_presets(given, chosen | backends, words, defaults)
+    if "num_envs" not in chosen:
+        flags = training.fit_presets(algorithm, flags)
     check_flags(algorithm, flags, given)
     return dataclasses.replace(flags, env_sources=hash_sources(algorithm, flags))

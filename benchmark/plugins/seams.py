@@ -47,6 +47,7 @@ from .iteration import (
     unpack_summaries,
 )
 from .older_runs import upgrade_arrays, upgrade_settings
+from .pettingzoo_envs import PettingZooSource, TeamEnvironment
 from .processes import exiting_at_second_signal, leaving_no_workers
 from .resolving import resolve_flags
 from .spaces import SpaceMap, space_map_of
@@ -66,6 +67,7 @@ def info_keys_of(algorithm: ModuleType) -> tuple[str, ...]:
 
 def require_playable(algorithm: ModuleType, env: Environment) -> None:
     name = env.flags.env_id
+    algorithm.require_players(name, env.players)
     if env.mask_source:
         need = f"{name} has an action mask, in {env.mask_source}"
         require_support(algorithm, "masks", need, "Use ppo.py, or give --no-action-masks.")
@@ -170,15 +172,18 @@ class Plugins:
         source = open_source(self.algorithm, flags, seed)
         if not isinstance(source, EnvpoolSource):
             return source
+        if source.pool.players > 1:
+            return self.algorithm.Games(source.pool)
         if source.is_plain():
             return source.pool
         require_unedited(self.algorithm.SCRIPT, REPLACED_METHODS, "the plug-in for this task")
         return source
 
     def wrap_env(self, source: Any) -> Any:
-        if isinstance(source, self.algorithm.EnvPool):
+        if not isinstance(source, tuple(SOURCES.values())):  # It is the file's own.
             return source
-        env = Environment(self.algorithm, source)
+        kind: Any = TeamEnvironment if isinstance(source, PettingZooSource) else Environment
+        env = kind(self.algorithm, source)
         # What one task reports says nothing of another, which may have no successes.
         task = (env.flags.env_id, env.flags.env_backend)
         env.counted_keys = self.counted_keys.setdefault(task, set())
@@ -190,6 +195,8 @@ class Plugins:
         """Open the environments, and find now what would go wrong late in the run."""
         env = self.algorithm.make_env(flags, seed)
         with closing_on_error(env):
+            is_for_one = not (flags.dataset and getattr(env, "team", None))
+            require(is_for_one, "--dataset is for a task with one agent.")
             dataset = read_dataset(flags.dataset, space_map_of(env)) if flags.dataset else None
             if isinstance(env, Environment) and not (flags.resume or flags.init_from):
                 with env.wrap_errors("at its first step"):
@@ -225,6 +232,7 @@ class Plugins:
 
     def compile_init(self, flags: Flags, env: Any) -> Callable:
         algorithm = self.algorithm
+        flags = env.flags  # With several agents, they count more environments than the run's.
         layout = self.layout
         options = {}
         if layout and "replay" in layout.learner_axes._fields:  # No device holds the whole buffer.
@@ -242,7 +250,7 @@ class Plugins:
         is_on_device = self.layout or jax.default_backend() != "cpu"
         if source.is_pure and is_on_device and not self.algorithm.is_debugging():
             return self.compile_on_device(flags, env, learner, state)
-        iteration = self.algorithm.compile_iteration(flags, env, learner, state)
+        iteration = self.algorithm.compile_iteration(env.flags, env, learner, state)
         self.evaluation_envs.prepare(flags, learner.agent)
         if source.steps_in_python:
             iteration = partial(env.source.call, iteration)

@@ -53,6 +53,11 @@ class Source(Protocol):
         return {}
 
     @staticmethod
+    def fit_presets(algorithm: ModuleType, flags: Flags) -> Flags:
+        """Adapt the presets' number of environments to the task, if the user has given none."""
+        return flags
+
+    @staticmethod
     def modules_behind(env_id: str) -> list[str]:
         """List the modules that hold the task's code, if the id does not name them."""
         return []

@@ -55,6 +55,8 @@ class SpaceMap(ActionMap):
     """A file's `Spaces` for any task, without a simulator. It keeps the 64 bits of NumPy arrays."""
 
     devices = 1
+    players = 1  # who take turns
+    team: Any = None  # the `Team` whose shared spaces these are, if a task has several agents
 
     @property
     def has_goals(self) -> bool:
@@ -193,4 +195,7 @@ def space_map_of(env: Any) -> SpaceMap:
     if isinstance(env, SpaceMap):
         return env
     mask_source = getattr(env, "mask_source", None)
-    return SpaceMap(env.observation_space, env.action_space, env.flags, mask_source)
+    mapping = SpaceMap(env.observation_space, env.action_space, env.flags, mask_source)
+    mapping.players = env.players
+    mapping.team = getattr(env, "team", None)
+    return mapping

@@ -17,9 +17,14 @@ from .actions import ActionMap
 from .flags import Flags
 from .space_parts import CATEGORY_SPACES, bounds, parts
 from .spaces import SpaceMap
+from .teams import AgentSpaces, Team, TeamSpaces
 
 SPACE_ATTRIBUTES = ("dtype", "low", "high", "bounded_below", "bounded_above", "n", "nvec", "start")
 LONGEST_LIST = 1000  # of equal bounds. A larger Box has one number, and its shape.
+
+
+def plain(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key
 
 
 def describe_space(part: Any) -> Any:
@@ -27,9 +32,8 @@ def describe_space(part: Any) -> Any:
     if not isinstance(part, spaces.Space):
         return np.array(part, str).tolist()
     if isinstance(part, spaces.Dict):  # JSON's own keys are all text, and a Dict's need not be.
-        keys = [key.item() if isinstance(key, np.generic) else key for key in part]
         members = {str(key): member for key, member in part.items()}
-        return {"spaces": members, "keys": [repr(key) for key in keys]}
+        return {"spaces": members, "keys": [repr(plain(key)) for key in part]}
     if isinstance(part, spaces.Tuple):
         return {"spaces": part.spaces}
     described = {name: getattr(part, name) for name in SPACE_ATTRIBUTES if hasattr(part, name)}
@@ -131,6 +135,12 @@ def one_line(space: Any, width: int = 100) -> str:
 
 def require_same_meaning(trained: SpaceMap, played: SpaceMap, whose: str) -> None:
     """A policy that is stretched to other bounds, or fed other keys, is another policy."""
+    if trained.team and played.team:
+        names = trained.team.names
+        has_same_agents = names == played.team.names
+        require(has_same_agents, f"{whose} does not fit this task: its agents are {names}.")
+        for pair in zip(trained.team.members, played.team.members, strict=True):
+            require_same_meaning(*pair, whose)
     require(
         have_same_observations(trained, played),
         f"{whose} does not fit this task: it learned on {one_line(trained.observation_space, 300)}"
@@ -153,18 +163,43 @@ def require_same_masks(trained: SpaceMap, played: SpaceMap, whose: str) -> None:
     )
 
 
+def spaces_as_json(mapping: SpaceMap) -> str:
+    stored: Record = {
+        "observation": mapping.observation_space,
+        "action": mapping.action_space,
+        "action_mask": mapping.mask_source,
+    }
+    if mapping.players > 1:
+        stored["players"] = mapping.players
+    if mapping.team:
+        agents, stored["state"], _ = mapping.team.declared
+        stored["agents"] = {repr(plain(name)): each._asdict() for name, each in agents.items()}
+    return json.dumps(stored, default=describe_space)
+
+
+def spaces_from_json(algorithm: ModuleType, stored: Record, flags: Flags) -> SpaceMap:
+    players = stored.get("players", 1)
+    if "agents" in stored:
+        agents = {}
+        for name, each in stored["agents"].items():
+            both = read_space(each["observation"]), read_space(each["action"])
+            agents[ast.literal_eval(name)] = AgentSpaces(*both, each["mask_source"])
+        state = stored["state"] and read_space(stored["state"])
+        return Team(TeamSpaces(agents, state, players > 1), flags, algorithm.Senses).shared
+    observations = read_space(stored["observation"])
+    actions = read_space(stored["action"])
+    mapping = SpaceMap(observations, actions, flags, stored.get("action_mask"), algorithm.Senses)
+    mapping.players = players
+    return mapping
+
+
 def write_spaces(folder: Path, mapping: SpaceMap) -> None:
-    both = {"observation": mapping.observation_space, "action": mapping.action_space}
-    text = json.dumps(both | {"action_mask": mapping.mask_source}, default=describe_space)
-    write_atomically(folder / "spaces.json", text.encode())
+    write_atomically(folder / "spaces.json", spaces_as_json(mapping).encode())
 
 
 def read_spaces(algorithm: ModuleType, folder: Path, flags: Flags) -> SpaceMap | None:
     """Read the spaces that a run was trained on, if its spaces.json is there and is sound."""
-    stored = read_json(folder / "spaces.json")
     try:
-        observations = read_space(stored["observation"])
-        actions = read_space(stored["action"])
-        return SpaceMap(observations, actions, flags, stored.get("action_mask"), algorithm.Senses)
+        return spaces_from_json(algorithm, read_json(folder / "spaces.json"), flags)
     except (LookupError, TypeError, ValueError, AttributeError, SyntaxError):
         return None

@@ -16,6 +16,7 @@ from ..errors import as_flag, require
 from ..files import Record, read_json
 from ..literals import from_stored
 from .identity import import_name, is_from_python, locate_module, read_wrapper
+from .pettingzoo_instance import is_pettingzoo_maker
 
 PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 
@@ -86,7 +87,9 @@ def is_of_its_kind(setting: str, path: str, is_argument: bool) -> bool:
     module, _, name = path.rpartition(":")
     if is_argument or not hasattr(import_name(module), name.partition(".")[0]):
         return True
-    return name in gymnasium.registry or is_environment_class(import_name(path))
+    if name in gymnasium.registry or is_environment_class(import_name(path)):
+        return True
+    return "pettingzoo" in sys.modules and is_pettingzoo_maker(name, import_name(path))
 
 
 def require_harmless_path(run: Path, setting: str, text: str) -> None:

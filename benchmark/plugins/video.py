@@ -14,7 +14,6 @@ import numpy as np
 
 from ..errors import require
 from .env_errors import wrap_env_errors
-from .environment import Environment
 from .envpool_envs import envpool_frame_rate
 from .identity import import_name
 
@@ -97,7 +96,7 @@ class Filmed:
         flags = env.flags
         self.episodes_left = math.ceil(flags.eval_episodes / flags.num_envs)
         self.is_playing = False
-        is_plain = not isinstance(env, Environment)
+        is_plain = not hasattr(env, "source")
         own_rate = envpool_frame_rate(flags.env_id) if is_plain else env.source.frame_rate
         rate = (flags.render_fps or own_rate) / flags.action_repeat
         self.outputs: list[Any] = [Window(rate)] if flags.render else []
@@ -111,8 +110,9 @@ class Filmed:
     def draw(self, state: Any) -> np.ndarray:
         refusal = "The environment cannot be drawn for a window or a video (MuJoCo needs EGL)"
         with wrap_env_errors(self.flags.env_id, "while a frame was drawn", refusal):
-            if isinstance(self.env, Environment):
-                return np.array(self.env.source.draw(state.simulator.source), np.uint8)
+            if hasattr(self.env, "source"):
+                simulator = getattr(state.simulator, "source", None)  # A match has none.
+                return np.array(self.env.source.draw(simulator), np.uint8)
             return np.array(self.env.envs.render(env_ids=[0])[0], np.uint8)
 
     def reset(self, seed: int | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import sys
 import warnings
 from pathlib import Path
@@ -9,14 +10,15 @@ from types import ModuleType
 from typing import Any, Literal
 
 from ..errors import nearest_names, require
-from ..plugins.spaces import SpaceMap
-from ..plugins.stored_spaces import read_spaces
+from ..plugins.spaces import space_map_of
+from ..plugins.stored_spaces import read_spaces, spaces_as_json, spaces_from_json
 from ..plugins.trust import modules_named, require_trusted
 from ..run_folder import Record, is_finished
 from ..script.module import PathLike, as_our_errors
 from ..script.sections import require_unedited
 from .playing import Policy
 from .stored import file_for, read_agent
+from .teams import TeamPolicy
 
 
 def spaces_of(module: ModuleType, folder: Path, flags: Any) -> Any:
@@ -32,8 +34,8 @@ def spaces_of(module: ModuleType, folder: Path, flags: Any) -> Any:
     require_trusted(folder, vars(flags), {})
     one_instance = dataclasses.replace(flags, num_envs=1, async_envs=False)
     with contextlib.closing(module.make_env(one_instance, 0)) as env:
-        mask_source = getattr(env, "mask_source", None)
-        return SpaceMap(env.observation_space, env.action_space, flags, mask_source, module.Senses)
+        stored = json.loads(spaces_as_json(space_map_of(env)))
+    return spaces_from_json(module, stored, flags)
 
 
 def changed_flags(module: ModuleType, folder: Path, checkpoint: str, settings: Record) -> Any:
@@ -73,4 +75,5 @@ def load_policy(
         agent, step = read_agent(module, folder, flags, mapping)
     if not is_finished(folder):
         warnings.warn(f"{folder} is unfinished: this is step {step:,}.", stacklevel=2)
-    return Policy(module, mapping, agent, step)
+    kind = TeamPolicy if mapping.team else Policy
+    return kind(module, mapping, agent, step)

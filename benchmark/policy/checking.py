@@ -42,7 +42,7 @@ def recent_observations(policy: Policy, folder: Path) -> Any:
     """Read some that the networks saw last, or return None: the first release kept none."""
     module = policy.module
     arrays, _ = next(filter(None, map(module.read_checkpoint, module.list_checkpoints(folder))))
-    blank = policy.mapping.blank_frame
+    blank = policy.stepper.mapping.blank_frame
     names = list(module.arrays_by_path({"probe/observations": blank}))
     if names[0] not in arrays:
         return None
@@ -57,7 +57,8 @@ def features_like_training(policy: Policy, folder: Path, size: int) -> np.ndarra
     recent = recent_observations(policy, folder)
     if recent is None:
         return noise
-    vectors = mapping.split(mapping.newest_frame(recent)).vector
+    shared = policy.stepper.mapping  # With several agents, its vector begins with an agent's own.
+    vectors = shared.split(shared.newest_frame(recent)).vector[:, : noise.shape[1]]
     return random.choice(vectors, size) + 0.3 * vectors.std(axis=0) * noise
 
 
@@ -185,7 +186,9 @@ def largest_error(policy: Policy, folder: Path, session: Any, inputs: list[Input
     cases = made_up_cases(policy, folder, inputs)
     try:
         with as_our_errors(policy.module):
-            cases.append(simulated_case(policy, folder, inputs))
+            shared = policy.stepper.mapping
+            if shared.players == 1 and not shared.team:
+                cases.append(simulated_case(policy, folder, inputs))
     except (UsageError, RunError) as error:
         warn(f"The graph is checked on made-up observations alone, with no simulator. {error}")
     errors = []

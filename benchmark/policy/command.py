@@ -12,8 +12,9 @@ from .stored import script_for
 from .worker import in_a_process
 
 CONDITIONS = (
-    "Any other flag is a condition, such as --env-kwargs JSON, --env-wrappers, --env-id or "
-    "--risk-level, or says how to evaluate, such as --eval-episodes. Several values make a sweep."
+    "Any other flag is a condition, such as --env-kwargs JSON, --env-wrappers, --env-id, "
+    "--risk-level or a game's --opponent RUN, or says how to evaluate, such as --eval-episodes. "
+    "Several values make a sweep."
 )
 SYNONYMS = {
     "env_id": "eval_env_id",
@@ -38,6 +39,7 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
         help="the checkpoint to export (default: the last, of a finished run)",
     )
     add("--risk-level", type=float, metavar="X", help="for DPPO trained with --risk-range")
+    add("--agent", metavar="NAME", help="of several agents, export only this one")
     add("--opset", type=count, default=DEFAULT_OPSET, metavar="N", help="ONNX opset (default: 17)")
     add("--script", metavar="FILE", help=SCRIPT_HELP)
 
@@ -57,7 +59,7 @@ def export(options: argparse.Namespace, _: list[str]) -> int:
     if options.risk_level is not None:
         settings["risk_level"] = options.risk_level
     request = {"folder": folder, "out": options.out, "settings": settings, "opset": options.opset}
-    return in_a_process("export", request)
+    return in_a_process("export", request | {"agent": options.agent})
 
 
 def add_evaluate_flags(parser: argparse.ArgumentParser) -> None:

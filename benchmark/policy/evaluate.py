@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from ..driver.experiment import require_few_enough
 from ..driver.flag_values import Flags, choices, to_arguments
 from ..errors import RunError, UsageError, nearest_names, require, warn
+from ..plugins.games import describe_opponent
 from ..plugins.trust import require_trusted
 from ..run_folder import EVALUATIONS, Record, read_json
 from ..script.answering import type_of_hint
@@ -45,6 +46,7 @@ CHANGES = (
     "eval_sample",
     "action_repeat",
     "checkpoint",
+    "opponent",
 )
 SEED = 1_000_003  # which no run is likely to have had, so that these episodes chose no checkpoint
 
@@ -147,6 +149,8 @@ def make_trial(run: OpenedRun, condition: Flags) -> Trial:
             changes |= value
         elif name == "env_wrappers":
             changes[name] = value
+        elif name == "opponent":
+            changes[name] = describe_opponent(run.module, value)
         elif name not in WHICH_EPISODES + HOW_SHOWN:
             changes[name.removeprefix("eval_")] = getattr(flags, name)
     had = run.stored.env_sources
@@ -163,6 +167,8 @@ def play(trial: Trial, dataset: str | None) -> None:
     with contextlib.closing(envs.open(trial.flags, video)) as env:
         agent, step = read_agent(module, trial.folder, trial.flags, env)
         print(f"{trial.folder} with {json.dumps(shareable(trial.changes))}, ", end="")
+        is_for_one = env.players == 1 and not getattr(env, "team", None)
+        require(is_for_one or not dataset, "--record is for a task with one agent.")
         played = Recorded(env) if dataset else env
         returns, metrics = module.evaluate(trial.flags, agent, played, step)
         if dataset:

@@ -18,12 +18,14 @@ from ..secrets import shareable
 from .api import load_policy
 from .checking import largest_error
 from .command import DEFAULT_OPSET
-from .graph import MASK_INPUT, MEMORY_INPUT, MEMORY_OUTPUT, action_outputs, build_graph, inputs_of
+from .graph import MASK_INPUT, MEMORY_INPUT, MEMORY_OUTPUT, build_graph, inputs_of, join_graphs
 from .playing import Policy
 from .stored import file_for
+from .teams import TeamPolicy
 from .worker import serve, write_whole
 
 TOLERANCE = 1e-5  # of the action's range
+EVERY_AGENT = "Feed every agent, and any that is absent with zeros. --agent exports one alone."
 METADATA_SETTINGS = (
     "env_id",
     "env_kwargs",
@@ -35,6 +37,9 @@ METADATA_SETTINGS = (
 
 
 def feeding_advice(policy: Policy) -> list[str]:
+    if isinstance(policy, TeamPolicy):
+        each = [line for member in policy.policies.values() for line in feeding_advice(member)]
+        return [EVERY_AGENT, *dict.fromkeys(each)]
     advice = []
     if policy.action_repeat > 1:
         advice.append(policy.repeat_advice)
@@ -92,19 +97,12 @@ def import_own_environment(folder: Path, settings: Record) -> None:
             module.seams().resolve_flags(["--watch", str(folder)])
 
 
-def export(folder: str, out: str, settings: Record, opset: int = DEFAULT_OPSET) -> int:
-    run = Path(folder)
-    newest = onnx.defs.onnx_opset_version()
-    require(DEFAULT_OPSET <= opset <= newest, f"--opset is from {DEFAULT_OPSET} to {newest}.")
-    require_replaceable(Path(out), run)
-    import_own_environment(run, settings)
-    policy = load_policy(run, **settings)
+def convert(policy: Policy, run: Path, opset: int) -> tuple[onnx.ModelProto, float]:
+    """Convert the policy of one agent. Also return its largest error, which is small."""
     inputs = inputs_of(policy)
     try:
         model = build_graph(policy, inputs, opset)
-        onnx.helper.set_model_props(model, metadata_of(policy, run))
-        content = model.SerializeToString()
-        session = onnxruntime.InferenceSession(content)
+        session = onnxruntime.InferenceSession(model.SerializeToString())
     except Exception as error:
         raise RunError(f"jax2onnx cannot convert this policy: {error!r:.500}") from error
     worst = largest_error(policy, run, session, inputs)
@@ -113,9 +111,42 @@ def export(folder: str, out: str, settings: Record, opset: int = DEFAULT_OPSET) 
             f"The ONNX graph differs from the policy by {worst:.2g} of the action's range, where "
             f"{TOLERANCE:g} is allowed. Nothing was written."
         )
-    write_whole(Path(out), content)
-    listing = ", ".join(f"{each.name} {each.space.dtype} {each.space.shape}" for each in inputs)
-    outputs = ", ".join(action_outputs(policy))
+    return model, worst
+
+
+def choose_agent(policy: Policy, agent: str) -> Policy:
+    names = {str(name): name for name in getattr(policy, "policies", {})}
+    require(agent in names, f"--agent {agent} is not one of the run's agents, {list(names)}.")
+    assert isinstance(policy, TeamPolicy)
+    return policy.policy_of(names[agent])
+
+
+def describe_value(value: onnx.ValueInfoProto) -> str:
+    tensor = value.type.tensor_type
+    shape = tuple(side.dim_value for side in tensor.shape.dim[1:])
+    return f"{value.name} {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} {shape}"
+
+
+def export(
+    folder: str, out: str, settings: Record, opset: int = DEFAULT_OPSET, agent: str | None = None
+) -> int:
+    run = Path(folder)
+    newest = onnx.defs.onnx_opset_version()
+    require(DEFAULT_OPSET <= opset <= newest, f"--opset is from {DEFAULT_OPSET} to {newest}.")
+    require_replaceable(Path(out), run)
+    import_own_environment(run, settings)
+    policy = load_policy(run, **settings)
+    policy = policy if agent is None else choose_agent(policy, agent)
+    if isinstance(policy, TeamPolicy):
+        converted = {name: convert(each, run, opset) for name, each in policy.policies.items()}
+        model = join_graphs({name: graph for name, (graph, _) in converted.items()})
+        worst = max(error for _, error in converted.values())
+    else:
+        model, worst = convert(policy, run, opset)
+    onnx.helper.set_model_props(model, metadata_of(policy, run))
+    write_whole(Path(out), model.SerializeToString())
+    listing = ", ".join(map(describe_value, model.graph.input))
+    outputs = ", ".join(each.name for each in model.graph.output)
     print(f"Wrote {out}: batches of {listing} to {outputs}, within {worst:.1g} of their range.")
     for sentence in feeding_advice(policy):
         print(sentence)

@@ -17,7 +17,6 @@ from onnx import helper
 from ..plugins.space_parts import named_leaves, parts, paths_in
 from ..plugins.spaces import SpaceMap
 from .playing import Policy
-from .stepping import Stepper
 
 MASK_INPUT = "action_mask"
 MEMORY_INPUT = "h_in"
@@ -101,7 +100,6 @@ def convert_core(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelP
         policy.mapping.mask_source,
         policy.module.Senses,
     )
-    stepper = Stepper(policy.module, mapping)
 
     def play_one(*leaves: jax.Array) -> list[jax.Array]:
         feed = {each.name: leaf[None] for each, leaf in zip(inputs, leaves, strict=True)}
@@ -109,7 +107,7 @@ def convert_core(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelP
         frame = mapping.encode(jax.tree.map(jnp.asarray, policy.whole_observation(seen, 1)), (1,))
         if mapping.mask_source:
             mask = mapping.find_mask(seen, {MASK_INPUT: mask}, (1,)) != 0
-        chosen, memory = stepper.step(policy.agent, frame, mask, memory)
+        chosen, memory = policy.stepper.step(policy.agent, frame, mask, memory)
         outputs = []
         for _, _, actions in parts(policy.action_space, mapping.decode(chosen)):
             outputs.append(actions[0].astype("float32" if actions.dtype.kind == "f" else "int32"))
@@ -208,4 +206,26 @@ def build_graph(policy: Policy, inputs: list[Input], opset: int) -> onnx.ModelPr
         node.doc_string = ""
     # A runtime refuses a file that claims a newer format than it knows.
     model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    return model
+
+
+def join_graphs(models: dict[Any, onnx.ModelProto]) -> onnx.ModelProto:
+    """Put agents' graphs side by side, with names such as agent_0/obs, and their weights once."""
+    joined = helper.make_graph([], "policy", inputs=[], outputs=[])
+    first_names: dict[bytes, str] = {}  # of the weights, by their content
+    for agent, model in models.items():
+        graph = onnx.compose.add_prefix(model, f"{agent}/").graph
+        for weight in graph.initializer:
+            content = onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight))
+            first = first_names.setdefault(content.SerializeToString(), weight.name)
+            if first == weight.name:
+                joined.initializer.append(weight)
+            else:
+                joined.node.append(helper.make_node("Identity", [first], [weight.name]))
+        for value in (*graph.input, *graph.output):
+            value.type.tensor_type.shape.dim[0].dim_param = f"{agent}/batch"
+        joined.node.extend(graph.node)
+        joined.input.extend(graph.input)
+        joined.output.extend(graph.output)
+    model.graph.CopyFrom(joined)
     return model

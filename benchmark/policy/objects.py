@@ -14,9 +14,9 @@ import numpy as np
 
 from ..errors import UsageError, require
 from ..literals import is_literal
-from ..plugins.env_errors import SEVERAL_AGENTS
 from ..plugins.identity import FROM_PYTHON, GivenObject, hash_object
 from ..plugins.independence import copy_environment
+from ..plugins.pettingzoo_instance import is_pettingzoo
 from ..run_folder import Record
 
 PLAIN_TYPES = bool | int | float | str | bytes
@@ -45,6 +45,8 @@ def title_of(value: Any) -> str:
 def backend_of(env: Any) -> str:
     """Of an environment, or of its class."""
     kind = env if inspect.isclass(env) else type(env)
+    if is_pettingzoo(env):
+        return "pettingzoo"
     if issubclass(kind, gymnasium.Env):
         return "gymnasium"
     require(
@@ -52,11 +54,9 @@ def backend_of(env: Any) -> str:
         f"{kind.__name__} is a vector. Give env= a single environment, or a function that makes "
         "one, and the run makes num_envs of them.",
     )
-    has_agents = hasattr(env, "possible_agents") or "pettingzoo" in str(kind.__mro__)
-    require(not has_agents, f"{kind.__name__} {SEVERAL_AGENTS}.")
     require(
         hasattr(env, "reset") and hasattr(env, "step"),
-        f"env= needs a Gymnasium or JAX environment, and {kind.__name__} is neither.",
+        f"env= needs a Gymnasium, PettingZoo or JAX environment, and {kind.__name__} is none.",
     )
     return "jax"
 
@@ -104,10 +104,11 @@ def maker_of(env: Any, arguments: Record) -> tuple[Callable, str]:
         require(not is_shared, f"{title_of(env)} must make a new environment at each call.")
         made.close()
         other.close()
-        return drawing_on_request(env), "gymnasium"
+        return drawing_on_request(env), backend_of(made)
     require(not arguments, f"env_kwargs cannot change an instance. {GIVE_A_FUNCTION}")
     if backend_of(env) == "jax":
         return lambda: env, "jax"
+    require(not is_pettingzoo(env), f"{title_of(env)} has several agents. {GIVE_A_FUNCTION}")
     require_faithful_copies(env)
     return drawing_on_request(lambda: copy_environment(env)), "gymnasium"
 

@@ -1,5 +1,6 @@
 """A stored run as a function from observations to actions."""
 
+import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,11 +15,15 @@ from ..errors import UsageError, require
 from ..plugins.actions import is_by_member, is_sound_mask
 from ..plugins.resolving import can_sample
 from ..plugins.space_parts import CATEGORY_SPACES, bounds, parts
-from ..plugins.spaces import SpaceMap
+from ..plugins.stored_spaces import spaces_as_json, spaces_from_json
 from ..run_folder import Record
 from ..script.module import PathLike, as_our_errors, identify, load_file
 from .stepping import Stepper
 from .stored import write_as_run
+
+
+class NoLegalAction(UsageError):
+    """A mask allows nothing at all, as an agent's last one may."""
 
 
 def member(observation: Any, key: Any) -> Any:
@@ -53,7 +58,14 @@ class Policy:
     One that has a memory or stacks frames needs `step`, which serves any other too.
     """
 
-    def __init__(self, module: ModuleType, mapping: Any, agent: Any, trained_steps: int) -> None:
+    def __init__(
+        self,
+        module: ModuleType,
+        mapping: Any,
+        agent: Any,
+        trained_steps: int,
+        stepper: Stepper | None = None,
+    ) -> None:
         self.module = module
         self.mapping = mapping
         self.agent = agent
@@ -63,7 +75,7 @@ class Policy:
         self.action_space = mapping.action_space
         self.action_repeat: int = self.flags.action_repeat  # how often to use each action
         self.frame_stack: int = mapping.frames
-        self.stepper = Stepper(module, mapping)
+        self.stepper = stepper or Stepper(module, mapping)
         self.memory_size = self.stepper.size
         self.compiled_step = jax.jit(self.step_in_full_precision)
         self.can_sample = can_sample(module)
@@ -124,7 +136,7 @@ class Policy:
     def __reduce__(self) -> tuple[Any, ...]:
         """It takes its weights along, and needs its run's folder no more."""
         script = identify(Path(str(self.module.__file__)))
-        task = (self.observation_space, self.action_space, self.mapping.mask_source)
+        task = (type(self), spaces_as_json(self.mapping))
         weights = jax.device_get(self.weights)
         return rebuild_policy, (script, vars(self.flags), task, weights, self.trained_steps)
 
@@ -223,10 +235,9 @@ class Policy:
         except (UsageError, ValueError):
             wanted = (*batch, int(mapping.action_choices.sum()))
             raise UsageError(f"The action_mask needs booleans of shape {wanted}.") from None
-        require(
-            is_sound_mask(mask).all(),
-            "The action mask allows no action, or is not of 0 and 1.",
-        )
+        if not is_sound_mask(mask).all():
+            kind = UsageError if mask.any() else NoLegalAction
+            raise kind("The action mask allows no action, or is not of 0 and 1.")
         return mask.reshape(-1, *mask.shape[-2:]) != 0
 
     def read_memory(self, memory: Any, batch: tuple[int, ...]) -> np.ndarray | None:
@@ -285,10 +296,9 @@ def rebuild_policy(
     script: str, flags: Record, task: tuple, weights: list, trained_steps: int
 ) -> Policy:
     module = load_file(script)
-    observation_space, action_space, mask_source = task
-    all_flags = module.seams().Flags(**flags)
-    mapping = SpaceMap(observation_space, action_space, all_flags, mask_source, module.Senses)
+    kind, stored_spaces = task
+    mapping = spaces_from_json(module, json.loads(stored_spaces), module.seams().Flags(**flags))
     key = jax.random.PRNGKey(0)
     template = jax.eval_shape(lambda: module.init_agent(mapping.flags, mapping, key))
     agent = jax.tree.unflatten(jax.tree.structure(template), weights)
-    return Policy(module, mapping, agent, trained_steps)
+    return kind(module, mapping, agent, trained_steps)

@@ -60,7 +60,7 @@ def python_stepper(env: Any) -> Callable[[], None]:
         for action in actions:
             env.source.envs.step(action)
 
-    return advance_legally if env.mask_source else advance
+    return advance_legally if env.mask_source or env.team else advance
 
 
 def measure(settings: Settings, seconds: float, script: PathLike = "ppo") -> float:

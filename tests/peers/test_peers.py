@@ -52,7 +52,7 @@ def test_a_peer_stops_at_a_target_as_ours_do(name):
     assert read(f"grid/CartPole-v1/{name}/seed_1/result.json")["env_steps"] < 250
 
 
-@pytest.mark.parametrize("suite", ["peers", "dqn", "masks", "cameras", "memory"])
+@pytest.mark.parametrize("suite", ["peers", "dqn", "masks", "cameras", "memory", "agents"])
 def test_every_script_accepts_its_suite(suite, capsys):
     if suite == "memory":
         pytest.importorskip("popgym")
@@ -74,3 +74,16 @@ def test_masks_memory_and_cameras_reach_a_peer(name, task, least):
     assert jitrl(f"run --algorithms {name} --env-ids {task} {small} --total-timesteps 64") == 0
     (result,) = Path("runs/grid").rglob("result.json")
     assert min(read(result)["eval_returns"]) >= least
+
+
+def test_supersuit_s_vector_bootstraps_and_averages_over_agents_as_ours_does():
+    from jitrl.peers.supersuit_adapter import SuperSuitVecEnv
+
+    task = "mpe2.simple_spread_v4:parallel_env"
+    adapter = SuperSuitVecEnv(task, 2, seed=3, reward_clip=None, max_cycles=2)
+    adapter.reset()
+    _, first, _, _ = adapter.step(np.zeros(6, int))
+    _, second, done, infos = adapter.step(np.zeros(6, int))
+    assert done.all() and all(info["TimeLimit.truncated"] for info in infos)
+    expected = (first + second).reshape(2, 3).mean(axis=1)
+    np.testing.assert_allclose([value for _, value in adapter.episode_returns], expected, 1e-5)

@@ -109,18 +109,9 @@ class Talking(Counter):
     action_space = spaces.Dict(move=spaces.Discrete(2), say=spaces.Text(5))
 
 
-class Team:
-    """As PettingZoo's parallel environments are."""
-
-    possible_agents = ("first", "second")
-    reset = step = observation_space = action_space = dict
-
-
 @pytest.mark.parametrize(
     ("env", "words"),
     [
-        (Team, "has several agents"),
-        (lambda: Team(), "has several agents"),
         (Talking, "its action is Text"),
         (gymnasium.vector.SyncVectorEnv([Counter]), "Give env= a single environment"),
     ],

@@ -220,7 +220,7 @@ def test_an_evaluation_ends_within_the_announced_limit(env_id):
 
 def test_a_game_for_two_is_refused(capsys):
     assert run("ppo", "--env-id TicTacToe-v1") == 2
-    assert "game for 2 players" in capsys.readouterr().err
+    assert "game for 2 players. Use ppo_selfplay.py" in capsys.readouterr().err
 
 
 def test_evaluating_on_a_jax_twin_does_not_rewind_training_s_global_random_stream():

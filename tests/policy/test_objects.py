@@ -81,7 +81,7 @@ def test_what_would_train_on_another_task_is_refused():
         (edited, "another length"),
         (lambda: shared, "a new environment at each call"),
         (gymnasium.vector.SyncVectorEnv([Counter]), "is a vector"),
-        (lambda: 3, "int is neither"),
+        (lambda: 3, "int is none"),
     ]:
         with pytest.raises(jitrl.UsageError, match=words):
             jitrl.train("ppo", env=env, **TINY)

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 import psutil
 from jitrl import cli
-from jitrl.algos import dppo, dqn, ppo, ppo_recurrent, sac
+from jitrl.algos import dppo, dqn, ppo, ppo_recurrent, ppo_selfplay, sac
 from jitrl.script.module import import_script
 
 ROOT = Path(__file__).parents[2]
 ALGORITHMS = {"ppo": ppo, "dppo": dppo, "sac": sac, "ppo_recurrent": ppo_recurrent, "dqn": dqn}
+ALL_FILES = ALGORITHMS | {"ppo_selfplay": ppo_selfplay}  # The others take tasks of one agent.
 CONTINUOUS = [name for name in ALGORITHMS if name != "dqn"]  # those that take Box actions
 SCRIPTED = Path(__file__).with_name("scripted_run.py")
 
@@ -24,6 +25,7 @@ TINY = "--num-envs 2 --num-steps 8 --hidden-sizes 8 --eval-episodes 2 --log-ever
 SMALL = {
     "ppo": f"{TINY} --num-minibatches 2 --update-epochs 1",
     "dppo": f"{TINY} --num-minibatches 2 --update-epochs 1 --num-quantiles 4",
+    "ppo_selfplay": f"{TINY} --num-minibatches 2 --update-epochs 1 --eval-num-envs 2",
     "ppo_recurrent": f"{TINY} --num-minibatches 1 --update-epochs 1 --memory-size 4",
     "sac": f"{TINY} --learning-starts 32 --batch-size 8 --buffer-size 512 --policy-frequency 1 "
     "--updates-per-step 0.125",
@@ -38,14 +40,14 @@ def simple_task(name):
 def run(name, flags):
     """Run an algorithm, named or as a module, in this process. Returns its exit status."""
     try:
-        return ALGORITHMS.get(name, name).main(shlex.split(flags))
+        return ALL_FILES.get(name, name).main(shlex.split(flags))
     except SystemExit as ending:
         return ending.code
 
 
 def edited(name, *changes, path="mine.py"):
     """A user's copy of an algorithm file, with each (old, new) replaced."""
-    text = Path(ALGORITHMS[name].__file__).read_text()
+    text = Path(ALL_FILES[name].__file__).read_text()
     for old, new in changes:
         assert old in text
         text = text.replace(old, new, 1)
@@ -98,7 +100,7 @@ def last_json(capsys):
 
 def load(name, folder):
     """The flags, an environment and the agent of a stored run."""
-    algorithm = ALGORITHMS[name]
+    algorithm = ALL_FILES[name]
     flags = algorithm.read_flags(Path(folder))
     env = algorithm.make_env(flags, seed=0)
     return flags, env, algorithm.load_agent(Path(folder), flags, env)[0]
