@@ -1154,6 +1154,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_steps=32,
         num_minibatches=16,
         update_epochs=4,
+        staggered_starts=True,  # Otherwise a rollout sees one phase of episodes of a fixed length.
         log_every_steps=100_000,
     ),
     "dmc jax": dict(
@@ -1232,6 +1233,33 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_episodes=100,
         eval_num_envs=50,
     ),
+    # The obstacles need a longer horizon, and many more steps in which to see each of them.
+    "BipedalWalkerHardcore-v3": dict(
+        total_timesteps=12_000_000,
+        action_repeat=2,
+        num_envs=128,
+        num_steps=32,
+        num_minibatches=4,
+        update_epochs=4,
+        overlap=False,
+        hidden_sizes=(256, 128),
+        activation="silu",
+        learning_rate=7e-4,
+        gamma=0.99,
+        gae_lambda=0.85,
+        clip_coef=0.28,
+        max_grad_norm=1.5,
+        ent_coef=0.015,
+        initial_log_std=-0.15,
+        noise_correlation=0.3,
+        noise_floor=0.0,
+        action_penalty=0.05,
+        reward_clip=3.0,
+        final_reward_clip=100.0,
+        eval_episodes=100,
+        eval_num_envs=50,
+        log_every_steps=50_000,
+    ),
     # Here steps are cheap, and updates are the cost.
     "BipedalWalker-v3 jax": dict(
         total_timesteps=900_000,
@@ -1245,8 +1273,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         total_timesteps=20_000_000,
         num_envs=4096,
         num_minibatches=8,
-        gamma=0.997,  # With so many steps, a shorter horizon trades falls for speed.
+        gamma=0.997,  # In so many steps, a short horizon or little noise trades falls for speed.
         gae_lambda=0.9,
+        noise_floor=0.5,
+        staggered_starts=False,
         log_every_steps=500_000,
     ),
     "dmc jax gpu": dict(total_timesteps=50_000_000, num_envs=2048, log_every_steps=500_000),

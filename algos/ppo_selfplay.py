@@ -87,7 +87,7 @@ class Settings:
     gamma: Fraction = 0.99  # discount factor for each move, by any player
     gae_lambda: Fraction = 0.8  # GAE's lambda, for each of a player's own moves
     clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
-    ent_coef: NonNegative = 0.1  # weight of the entropy bonus
+    ent_coef: NonNegative = 0.25  # weight of the entropy bonus
     vf_coef: NonNegative = 0.5  # weight of the critic's loss
     max_grad_norm: Positive = 0.5  # longer gradients are scaled down to this norm
     hidden_sizes: tuple[Count, ...] = (128, 128)  # layer widths of the actor, and of the critic

@@ -38,6 +38,7 @@ from .stored_spaces import one_line
 class SimulatorState(NamedTuple):
     source: Any
     remainders: dict[str, Array]  # what float32 has rounded off each of the episodes' totals
+    waits: Any = None  # with --staggered-starts, the steps until each environment starts
 
 
 def zero_if_missing(values: Array) -> Array:
@@ -163,10 +164,14 @@ class Environment(SpaceMap):
         return means
 
     def compile_evaluation(self, play: Callable) -> Callable:
-        """Compile once, however often a JAX environment is evaluated on."""
-        if not self.compiled_evaluation:
-            self.compiled_evaluation = partial(self.source.call, self.algorithm.jit(play))
-        return self.compiled_evaluation
+        """Compile once, however often this environment is evaluated on."""
+        self.compiled_evaluation = self.compiled_evaluation or self.algorithm.jit(play)
+        return partial(self.source.call, self.compiled_evaluation)
+
+    def take_over(self, earlier: Environment) -> None:
+        """Use the evaluation that was compiled for a closed twin, whose steps are in Python."""
+        self.compiled_evaluation = earlier.compiled_evaluation
+        earlier.source.successor = self.source  # type: ignore[attr-defined]
 
     def judge(self, achieved: Array, goal: Array) -> tuple[Array, Array]:
         """Compute the reward, and whether the goal is reached. (..., goal size) -> (...)."""
@@ -194,9 +199,21 @@ class Environment(SpaceMap):
             report=step.report | {"length": zeros},
             info=dict.fromkeys(self.step_keys.values(), zeros),
         )
-        return self.algorithm.EnvState(
-            SimulatorState(source, dict.fromkeys(self.totals, zeros)), first
-        )
+        remainders = dict.fromkeys(self.totals, zeros)
+        return self.algorithm.EnvState(SimulatorState(source, remainders, self.waits()), first)
+
+    def waits(self) -> np.ndarray | None:
+        """Spread the starts over an episode, so that a short rollout has all of its phases.
+
+        After arXiv 2511.21011. A wait takes at most a tenth of an environment's step budget.
+        """
+        flags = self.flags
+        if not (flags.staggered_starts and self.episode_limit):
+            return None
+        longest = self.episode_limit / flags.action_repeat
+        if flags.total_timesteps:
+            longest = min(longest, flags.total_timesteps / self.num_envs / 10)
+        return np.linspace(0, longest, self.num_envs, endpoint=False).astype("int32")
 
     def add_repeat(self, before: Record, now: Record) -> Record:
         """Merge one more repeat into an action's report."""
@@ -207,8 +224,9 @@ class Environment(SpaceMap):
             merged[name] = jnp.where(value == MISSING, before[name], value)
         return merged
 
-    def repeat_action(self, source: Any, last: Any, action: Array) -> tuple[Any, Step]:
+    def repeat_action(self, state: Any, action: Array) -> tuple[Any, Step]:
         """Take --action-repeat steps as one, until the episode ends or the action is illegal."""
+        (source, _, waits), last = state
 
         def repeat(index: int, so_far: tuple[Any, Step]) -> tuple[Any, Step]:
             source, before = so_far
@@ -216,6 +234,8 @@ class Environment(SpaceMap):
             if self.mask_source:
                 continues &= is_legal(action, before.action_mask)
             active = (index == 0) | continues
+            if waits is not None:  # Until then it keeps its first step, which is not valid.
+                active &= waits == 0
             source, now = self.source.step(source, action, active)
             now = now._replace(
                 reward=before.reward + now.reward,
@@ -257,12 +277,13 @@ class Environment(SpaceMap):
     def step(self, state: Any, action: Array) -> Any:
         # A NaN can all but hang a simulator. It still stops the run, by way of the learner.
         action = jnp.nan_to_num(action)
-        source = state.simulator.source
+        source, _, waits = state.simulator
+        is_single = self.flags.action_repeat == 1 and waits is None
         with self.wrap_errors("as it was compiled"):
-            if self.flags.action_repeat == 1 or self.source.steps_in_python:
+            if is_single or self.source.steps_in_python:
                 source, raw = self.source.step(source, action, None)
             else:
-                source, raw = self.repeat_action(source, state.last, action)
+                source, raw = self.repeat_action(state, action)
 
         # Some simulators repeat the last reward and info on the step that resets.
         valid = ~state.last.done & raw.valid
@@ -282,4 +303,5 @@ class Environment(SpaceMap):
             action_mask=raw.action_mask,
             info=info,
         )
-        return self.algorithm.EnvState(SimulatorState(source, remainders), step)
+        waits = None if waits is None else jnp.maximum(waits - 1, 0)
+        return self.algorithm.EnvState(SimulatorState(source, remainders, waits), step)

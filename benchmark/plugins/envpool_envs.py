@@ -134,6 +134,7 @@ class EnvpoolSource(Source):
         """Tell whether the file's own EnvPool does all that this task and its flags need."""
         changed = changed_plugin_flags(self.mapping.flags)
         needs_more = changed & {"frame_stack", "actor_keys", "log_info", "log_info_sum"}
+        needs_more |= changed & {"staggered_starts"}
         return not (needs_more or self.picture_space is not None or self.pool.missing_feature())
 
     @staticmethod

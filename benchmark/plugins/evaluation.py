@@ -25,12 +25,19 @@ from .stored_spaces import have_same_actions, have_same_observations, require_sa
 from .video import Filmed
 
 
+def key_of(flags: Flags) -> str:
+    """Describe all that decides an evaluation's compiled program."""
+    settings = {name: value for name, value in vars(flags).items() if name not in INCIDENTAL}
+    return repr([settings, flags.observation_origin])
+
+
 class EvaluationEnvs:
     """Opens evaluation environments. The last JAX one is kept, with its compiled steps."""
 
     def __init__(self, algorithm: ModuleType) -> None:
         self.algorithm = algorithm
         self.kept: dict[str, Any] = {}
+        self.in_python: dict[str, Any] = {}  # a closed environment, for its compiled evaluation
         self.compiling: Future | None = None
 
     def open_new(self, flags: Flags) -> Any:
@@ -39,11 +46,20 @@ class EvaluationEnvs:
             options = scored.env_kwargs | {"render_mode": "rgb_array"}
             scored = dataclasses.replace(scored, env_kwargs=options)
         env = self.algorithm.make_env(scored, self.algorithm.derive_seed(flags.seed, 0))
+        if SOURCES[scored.env_backend].steps_in_python:
+            self.reuse_compilation(env, key_of(scored))
         if env.players > 1:
             with closing_on_error(env):
                 opponent = load_opponent(self.algorithm, env) if flags.opponent else None
             return self.algorithm.Match(env, opponent)
         return TeamEvaluation(env) if isinstance(env, TeamEnvironment) else env
+
+    def reuse_compilation(self, env: Any, key: str) -> None:
+        earlier = self.in_python.get(key)
+        if earlier and earlier.compiled_evaluation:
+            env.take_over(earlier)
+        else:
+            self.in_python = {key: env}
 
     def can_keep(self, flags: Flags) -> bool:
         """Tell whether it is pure. Any other must be made anew to play the same episodes again."""
@@ -58,8 +74,7 @@ class EvaluationEnvs:
             return self.open_new(flags)
         if self.compiling:
             self.compiling.result()
-        settings = {name: value for name, value in vars(flags).items() if name not in INCIDENTAL}
-        key = repr([settings, flags.observation_origin])
+        key = key_of(flags)
         self.kept = {key: self.kept.get(key) or self.open_new(flags)}
         return self.kept[key]
 

@@ -22,6 +22,7 @@ class PluginFlags:
     actor_keys: tuple[str, ...] = ()  # the actor sees only these keys of a Dict; critics see all
     frame_stack: Count = 1  # how many recent observations the networks see
     action_masks: bool = True  # choose only legal actions, where the environment says which are
+    staggered_starts: bool = False  # start the environments at different times of an episode
     dataset: str | None = None  # logged transitions for SAC or DQN: an .npz file or a Minari id
     devices: Count | None = None  # number of GPUs or CPU cores to split a JAX task over
     resume_if_present: bool = False  # with --run-dir: start, continue, or find the run finished
@@ -78,4 +79,5 @@ def evaluation_flags(flags: Flags) -> Flags:
         env_kwargs=inherited | flags.eval_env_kwargs,
         num_envs=min(flags.eval_num_envs, flags.eval_episodes),
         train_max_episode_steps=None,
+        staggered_starts=False,
     )

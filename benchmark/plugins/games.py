@@ -18,7 +18,7 @@ from .flags import Flags, changed_plugin_flags
 
 def require_fit_for_games(flags: Flags) -> None:
     """Stacked frames would show a player what the others have seen."""
-    refused = {"frame_stack", "action_masks", "actor_keys"}
+    refused = {"frame_stack", "action_masks", "actor_keys", "staggered_starts"}
     if flags.env_backend == "envpool":
         refused |= {"log_info", "log_info_sum"}
     for name in sorted(refused & changed_plugin_flags(flags)):

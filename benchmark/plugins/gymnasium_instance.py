@@ -97,7 +97,8 @@ class TidyInstance(gymnasium.Wrapper):
         for wrapper in wrappers:
             env = wrapper(env)
             self.episode_limit = env.spec and env.spec.max_episode_steps
-        reseed_generators(env, seed)
+        if wrappers or not str(spec.entry_point).startswith("gymnasium."):  # Its own have no other.
+            reseed_generators(env, seed)
         super().__init__(env)
         if not flags.resume:  # A run that began with such a wrapper may go on as it was.
             require_no_statistics(env)

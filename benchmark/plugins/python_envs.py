@@ -43,6 +43,7 @@ class PythonSource(Source):
 
     steps_in_python = True
     last: Step  # the newest step, from the first reset on
+    successor: PythonSource | None = None  # which serves this one's programs once it is closed
 
     def __init__(self, algorithm: ModuleType, flags: Flags, seed: int) -> None:
         self.stop = algorithm.STOP
@@ -75,6 +76,8 @@ class PythonSource(Source):
 
     def ask_for_step(self, action: Array) -> Step:
         """Get a step for one of XLA's threads."""
+        if self.successor:
+            return self.successor.ask_for_step(action)
         if self.takes_any_thread or not self.is_serving:  # That saves two changes of thread.
             return self.step_on_host(np.asarray(action))
         self.actions.put(np.asarray(action))

@@ -206,6 +206,8 @@ def check_flags(algorithm: ModuleType, flags: Flags, given: Record) -> None:
     scoring = SOURCES[scored.env_backend]
     can_wrap = scoring.takes_wrappers and (training.takes_wrappers or flags.watch)
     require(can_wrap or not flags.env_wrappers, "--env-wrappers need the gymnasium backend.")
+    can_wait = not (flags.staggered_starts and training.steps_in_python)
+    require(can_wait, "--staggered-starts needs the envpool or the jax backend.")
     is_shown = wants_pictures(flags)
     require(flags.eval_episodes or not is_shown, "There is nothing to show in --eval-episodes 0.")
     is_playable = can_sample(algorithm) or not flags.eval_sample

@@ -35,7 +35,8 @@ def test_trains_on_the_gpu(name, backend):
     flags = f"--env-backend {backend} --device gpu --total-timesteps 640 --run-dir run"
     if name == "dqn":
         flags += " --env-id " + ("tiny_envs:TwoRoads" if backend == "jax" else "CartPole-v1")
-    python(f"{ALGORITHMS[name].__file__} {SMALL[name]} {flags}")
+    flags += " --eval-max-episode-steps 100"  # Processes that share a card wait at every step.
+    python(f"{ALGORITHMS[name].__file__} {SMALL[name]} {flags}", XLA_FLAGS="")
     assert read("run/config.json")["device"] != "cpu"
     assert read("run/result.json")["peak_device_bytes"] > 0
     assert -250 < read("run/result.json")["eval_return_mean"] < 200  # as when untrained
