@@ -5,7 +5,9 @@ import jax
 import numpy as np
 import pytest
 from jitrl.envs import bipedal_walker as task
-from jitrl.envs.rigid_bodies import Body, invert, mass_properties
+from jitrl.envs import walker_terrain
+from jitrl.envs.impulse_solver import invert
+from jitrl.envs.rigid_bodies import Body, mass_properties
 from jitrl.envs.walker_fidelity import median_error, random_actions, trajectories
 
 EPISODES = 64
@@ -30,16 +32,20 @@ def test_inversion_agrees_with_numpy():
 
 
 def test_the_lidar_agrees_with_marching_along_each_ray():
-    heights = task.make_terrains(1, np.random.default_rng(0))[0]
+    heights = walker_terrain.make_terrains(1, np.random.default_rng(0))[0]
     x, ground_x = (
         np.linspace(5, 80, 30, dtype="float32"),
-        task.GROUND_STEP * np.arange(len(heights)),
+        walker_terrain.GROUND_STEP * np.arange(len(heights)),
     )
     y = (np.interp(x, ground_x, heights) + 2).astype("float32")
-    lidar = jax.jit(task.Ground.lidar)(task.Ground(heights, np.zeros(30, int)), x, y)
-    shares, angles = np.linspace(0, 1, 2001)[:, None, None], task.LIDAR_ANGLES[:, None]
-    ray_x = x + shares * task.LIDAR_RANGE * np.sin(angles)
-    under = y - shares * task.LIDAR_RANGE * np.cos(angles) < np.interp(ray_x, ground_x, heights)
+    lidar = jax.jit(walker_terrain.Ground.lidar)(
+        walker_terrain.Ground(heights, np.zeros(30, int)), x, y
+    )
+    shares, angles = np.linspace(0, 1, 2001)[:, None, None], walker_terrain.LIDAR_ANGLES[:, None]
+    ray_x = x + shares * walker_terrain.LIDAR_RANGE * np.sin(angles)
+    under = y - shares * walker_terrain.LIDAR_RANGE * np.cos(angles) < np.interp(
+        ray_x, ground_x, heights
+    )
     expected = np.where(under.any(axis=0), under.argmax(axis=0) / 2000, 1)
     np.testing.assert_allclose(lidar, expected, atol=2e-3)
 
