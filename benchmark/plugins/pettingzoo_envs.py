@@ -98,6 +98,11 @@ class PettingZooSource(PythonSource):
         return ["mpe"] if env_id.startswith(("mpe2.", "pettingzoo.mpe.")) else []
 
     @staticmethod
+    def defaults_of(env_id: str) -> Record:
+        """Particles of one type are interchangeable. Told apart, they learn much more slowly."""
+        return {"agent_indicator": "type"} if PettingZooSource.family_of(env_id) else {}
+
+    @staticmethod
     def fit_presets(algorithm: ModuleType, flags: Flags) -> Flags:
         """Play so many games that their agents are about as many as the presets' environments."""
         agents = 1

@@ -56,7 +56,7 @@ def find_state_space(env: Any) -> Any:
     return None
 
 
-def read_team_spaces(env: Any, seed: int) -> TeamSpaces:
+def read_team_spaces(env: Any, seed: int, with_state: bool) -> TeamSpaces:
     """Reset an environment, to find its agents' masks and its state as well as their spaces."""
     require(is_pettingzoo(env), f"it makes a {type(env).__name__}, {NOT_PETTINGZOO_CLAUSE}")
     takes_turns = hasattr(env, "agent_iter")
@@ -77,7 +77,7 @@ def read_team_spaces(env: Any, seed: int) -> TeamSpaces:
         mask_source = f"info[{key!r}]" if key and not is_observed else None
         agents[agent] = AgentSpaces(seen, env.action_space(agent), mask_source)
     require(len(agents) > takes_turns, "it has too few possible_agents. Make it a gymnasium.Env")
-    return TeamSpaces(agents, find_state_space(env), takes_turns)
+    return TeamSpaces(agents, find_state_space(env) if with_state else None, takes_turns)
 
 
 class TeamInstance(gymnasium.Env):
@@ -89,7 +89,7 @@ class TeamInstance(gymnasium.Env):
     def __init__(self, env: Any, flags: Flags, seed: int, is_worker: bool) -> None:
         self.env = env
         self.is_worker = is_worker
-        self.declared = read_team_spaces(self.env, seed)
+        self.declared = read_team_spaces(self.env, seed, flags.global_state)
         self.render_fps = getattr(self.env, "metadata", {}).get("render_fps")
         self.seats = {agent: seat for seat, agent in enumerate(self.declared.agents)}
         self.members = [

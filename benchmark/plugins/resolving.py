@@ -41,6 +41,8 @@ from .versions import task_modules
 INPUT_SETTINGS = {  # which are tied to the weights
     "actor_keys",
     "frame_stack",
+    "agent_indicator",
+    "global_state",
     "legacy_spaces",
     "cells_as_categories",
     "spaces_version",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import string
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -73,6 +74,10 @@ class Team:
     def __init__(self, declared: TeamSpaces, flags: Flags, senses: Any) -> None:
         self.declared = declared
         self.names = list(declared.agents)
+        self.indicators = list(range(len(self.names)))  # the place of each agent's one-hot
+        if flags.agent_indicator == "type":
+            types = [str(name).rstrip(string.digits) for name in self.names]
+            self.indicators = [types.index(each) for each in types]
         self.senses = senses
         flags = dataclasses.replace(flags, actor_keys=())
         self.members = [
@@ -111,7 +116,7 @@ class Team:
         size = len(vector)
         padding = np.zeros((size, self.width - vector.shape[1]), "float32")
         one_hot = np.zeros((size, len(self.names)), "float32")
-        one_hot[:, seat] = 1
+        one_hot[:, self.indicators[seat]] = 1
         if state is None:
             state = np.zeros((size, vector_size(self.state) if self.state else 0), "float32")
         vector = numpy.concatenate([vector, padding, one_hot, state], axis=1)

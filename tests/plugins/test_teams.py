@@ -56,6 +56,14 @@ def test_only_the_critic_sees_the_state():
     seen = np.float32([[3, 0, 0, 1, -3, 7], [3, 0, 0, 1, 2, 1]])
     policy, values = ppo.predict(env.flags, env, agent, seen)
     assert policy.mean[0] == policy.mean[1] and values[0] != values[1]
+    assert open_env(f"{SHIFTS} --no-global-state").observation_shape == (4,)
+
+
+def test_agents_of_one_type_can_share_their_indicator():
+    seen = open_env("--env-id team_envs:Twins --num-envs 1 --agent-indicator type").reset()
+    assert seen.last.observation.tolist() == [[1, 1, 0], [1, 1, 0]]
+    seen = open_env(f"{SHIFTS} --num-envs 1 --agent-indicator type").reset()
+    assert np.array_equal(seen.last.observation[:, 1:4], np.eye(3))
 
 
 def test_the_default_number_of_games_has_about_the_preset_s_environments():

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ALGORITHMS, edited, jitrl, reformatted, summary, train
+from helpers import ALGORITHMS, ALL_FILES, edited, jitrl, reformatted, summary, train
 from jitrl.script import sections
 from jitrl.script.module import CORE_VERSION, import_script
 
@@ -26,12 +26,12 @@ def as_released(monkeypatch, old, new):
     return text
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ALL_FILES)
 def test_every_file_has_the_types_and_the_core_of_ppo_py(name):
-    own = sections.split_file(Path(ALGORITHMS[name].__file__).read_text())
+    own = sections.split_file(Path(ALL_FILES[name].__file__).read_text())
     master = sections.split_file(MASTER)
     assert (own.types, own.core) == (master.types, master.core), "Run: jitrl bundle algos/*.py"
-    assert ALGORITHMS[name].CORE_VERSION == CORE_VERSION
+    assert ALL_FILES[name].CORE_VERSION == CORE_VERSION
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
