@@ -938,7 +938,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         eval_sample=True,  # A greedy policy may never press fire.
     ),
     "dataset": dict(updates_per_step=1.0),  # to need few new steps
-    # Not yet measured: few large updates, which a GPU makes almost for free.
+    # Few large updates, which a GPU makes almost for free.
     "jax gpu no-images": dict(
         total_timesteps=10_000_000,
         num_envs=1024,

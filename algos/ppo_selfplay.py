@@ -816,10 +816,11 @@ class Match:
         report = last.report | {"return": returns[:, 0], "seat": seat, "outcome": jnp.sign(lead)}
         return EnvState(match, last._replace(report=report))
 
-    def reset(self, seed: int = 0) -> EnvState:
+    def reset(self, seed: int | None = None) -> EnvState:
+        key = jax.random.key(seed or 0)
         size = self.flags.num_envs
         returns = jnp.zeros((size, self.players))
-        match = MatchState(self.games.reset(seed), jnp.arange(size), returns, jax.random.key(seed))
+        match = MatchState(self.games.reset(seed), jnp.arange(size), returns, key)
         return jax.jit(self.with_report)(match)
 
     def step(self, state: EnvState, action: Array) -> EnvState:

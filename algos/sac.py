@@ -1342,7 +1342,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_entropy_scale=0.5,
     ),
     "dataset": dict(updates_per_step=2.0, learning_starts=1000),  # to need few new steps
-    # After FlashSAC, and not yet measured: few large updates, which a GPU makes almost for free.
+    # After FlashSAC: few large updates, which a GPU makes almost for free.
     "gpu no-images no-goals": dict(batch_size=1024, hidden_sizes=(256, 256), learning_rate=1e-3),
     "envpool gpu no-images no-goals": dict(num_envs=64, overlap=True),
     "jax gpu no-images no-goals": dict(

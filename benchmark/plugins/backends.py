@@ -35,7 +35,7 @@ def candidate_sources(env_id: str, backend: str, has_wrappers: bool) -> list[typ
     if not is_from_python(env_id) and env_id in PettingZooSource.ids_like(env_id):
         return [PettingZooSource]
     if has_wrappers or ":" in env_id:
-        return [GymnasiumSource]
+        return [GymnasiumSource, PettingZooSource]  # The second adds to the nearest names.
     return [EnvpoolSource, GymnasiumSource]
 
 

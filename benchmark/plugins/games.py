@@ -55,6 +55,8 @@ def load_opponent(algorithm: ModuleType, env: Any) -> Callable:
     """Load --opponent as a function for the file's `Match`. It samples if the agent does."""
     folder, path = find_opponent(algorithm, env.flags.opponent)
     flags = algorithm.read_flags(folder)
+    sees_the_same = flags.agent_indicator == env.flags.agent_indicator
+    require(sees_the_same, f"{folder} does not fit this run: it has another --agent-indicator.")
     template = jax.eval_shape(partial(algorithm.init_agent, flags, env), jax.random.PRNGKey(0))
     restored, _ = algorithm.restore(folder, [path], env, {"agent": template}, optional={})
 

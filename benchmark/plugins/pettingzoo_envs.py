@@ -25,7 +25,7 @@ from ..literals import from_stored
 from .environment import Environment, SimulatorState, zero_if_missing
 from .flags import Flags
 from .identity import import_name, is_from_python
-from .pettingzoo_instance import is_pettingzoo_maker, make_instance
+from .pettingzoo_instance import MAKER_NAMES, is_pettingzoo_maker, make_instance
 from .python_envs import PythonSource, make_vector, raise_fault_in
 from .steps import (
     MISSING,
@@ -89,9 +89,12 @@ class PettingZooSource(PythonSource):
         module, _, name = env_id.rpartition(":")
         if not module or is_from_python(env_id):
             return [env_id] if module else []
-        found = getattr(import_name(module), name, None)
-        is_function = inspect.isfunction(found) and name not in gymnasium.registry
-        return [env_id] if is_function or is_pettingzoo_maker(name, found) else []
+        members = import_name(module)
+        if inspect.isfunction(getattr(members, name, None)) and name not in gymnasium.registry:
+            return [env_id]
+        names = [name, *MAKER_NAMES]
+        makers = [each for each in names if is_pettingzoo_maker(each, getattr(members, each, None))]
+        return [f"{module}:{each}" for each in makers]
 
     @staticmethod
     def family_of(env_id: str) -> list[str]:

@@ -34,7 +34,7 @@ def is_pettingzoo(env: Any) -> bool:
     """Recognise an environment or its class. It need not inherit from PettingZoo's."""
     kind = env if inspect.isclass(env) else type(env)
     is_heir = any(base.__module__.startswith("pettingzoo.") for base in kind.__mro__)
-    return is_heir or hasattr(env, "possible_agents")
+    return is_heir or (hasattr(env, "possible_agents") and not issubclass(kind, gymnasium.Env))
 
 
 def is_pettingzoo_maker(name: str, found: Any) -> bool:
@@ -46,9 +46,11 @@ def is_pettingzoo_maker(name: str, found: Any) -> bool:
 
 def find_state_space(env: Any) -> Any:
     """Find the space of a reset environment's global state, unless it has none or an image."""
-    with contextlib.suppress(NotImplementedError, AttributeError):
+    space = getattr(env, "state_space", None)
+    # Without that space, it may lack the method, or have an attribute of its own by that name.
+    absent = [NotImplementedError] + ([AttributeError, TypeError] if space is None else [])
+    with contextlib.suppress(*absent):
         state = env.state()
-        space = getattr(env, "state_space", None)
         if space is None and state is not None:
             space = spaces.Box(-np.inf, np.inf, np.shape(state))
         if space is not None and not SpaceMap(space, vector_space(1)).image_shapes:

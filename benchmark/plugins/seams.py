@@ -67,6 +67,8 @@ def info_keys_of(algorithm: ModuleType) -> tuple[str, ...]:
 
 def require_playable(algorithm: ModuleType, env: Environment) -> None:
     name = env.flags.env_id
+    can_take_turns = env.players == 1 or hasattr(algorithm, "Games")
+    require(can_take_turns, f"{name} has turns. Use ppo_selfplay.py, or the task's parallel_env.")
     algorithm.require_players(name, env.players)
     if env.mask_source:
         need = f"{name} has an action mask, in {env.mask_source}"

@@ -79,7 +79,7 @@ class Team:
             types = [str(name).rstrip(string.digits) for name in self.names]
             self.indicators = [types.index(each) for each in types]
         self.senses = senses
-        flags = dataclasses.replace(flags, actor_keys=())
+        self.flags = flags = dataclasses.replace(flags, actor_keys=())  # as the run has them
         self.members = [
             SpaceMap(agent.observation, agent.action, flags, agent.mask_source, senses)
             for agent in declared.agents.values()

@@ -60,7 +60,7 @@ def write_as_run(module: ModuleType, spaces: Any, agent: Any, path: Path) -> Non
 
     origin = dict(exp_name=path.resolve().name, run_dir=str(path), init_from=None, track=False)
     budgets = dict(total_timesteps=0, time_budget=None, steps_given=False, checkpoint="last")
-    flags = dataclasses.replace(spaces.flags, **origin, **budgets)
+    flags = dataclasses.replace((spaces.team or spaces).flags, **origin, **budgets)
     is_finite = all(np.isfinite(array).all() for array in jax.tree.leaves(agent))
     require(is_finite, "The agent is not finite.")
 

@@ -41,6 +41,7 @@ class TeamPolicy(Policy):
     def __init__(self, module: ModuleType, mapping: Any, agent: Any, trained_steps: int) -> None:
         super().__init__(module, mapping, agent, trained_steps)
         team = mapping.team
+        self.flags = team.flags
         self.policies: dict[Any, Policy] = {}
         for seat, (name, member) in enumerate(zip(team.names, team.members, strict=True)):
             stepper = SeatStepper(module, mapping, seat)

@@ -287,6 +287,11 @@ def test_it_learns_tic_tac_toe_and_beats_its_untrained_self(capsys):
     assert command("report strong") == 0
 
 
+def test_a_match_is_filmed():
+    train("ppo_selfplay", "--env-id TicTacToe-v1 --total-timesteps 0 --capture-video --video-format gif")
+    assert list(Path("run/videos").glob("*.gif"))
+
+
 def test_the_exploitability_of_known_kuhn_strategies():
     assert kuhn_exploitability(lambda card, history: 0.5) == pytest.approx(11 / 24)
     bets = {"": [0, 0, 0], "pb": [0, 1 / 3, 1], "p": [1 / 3, 0, 1], "b": [0, 1 / 3, 1]}

@@ -95,6 +95,8 @@ def test_it_resumes_is_watched_and_filmed_and_repeats_in_worker_processes(capsys
     assert last_json(capsys)["eval_returns"] == read("run/result.json")["eval_returns"]
     train("ppo", f"{SHIFTS} --total-timesteps 48 --capture-video --video-format gif", "filmed")
     assert list(Path("filmed/videos").glob("*.gif"))
+    jitrl.load_policy("filmed").save("saved")
+    train("ppo", "--init-from saved --total-timesteps 48", "continued")
 
 
 def test_training_episodes_can_be_shortened():

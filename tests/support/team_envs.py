@@ -117,6 +117,7 @@ class Twins(Team):
 
     def reset(self, seed=None, options=None):
         self.agents = [0, 1]
+        self.state = {}  # As in PettingZoo's own rock-paper-scissors, this hides the method.
         return {0: 0, 1: 0}, {}
 
     def step(self, actions):
