@@ -7,7 +7,7 @@ Departures from the paper:
 - A time limit is bootstrapped, and the step that resets an environment is left out of the loss.
 - Minibatches are drawn by random rotation, and not by a full shuffle.
 - The learning rate anneals on every task, and the clip range on none.
-- Weights start uniform, at the scale of orthogonal ones. The CNN is that of Mnih et al., 2015.
+- Weights start uniform, scaled by their number of inputs. The CNN is that of Mnih et al., 2015.
 - The noise of continuous actions has a floor. Illegal actions are masked (arXiv 2006.14171).
 - Options, which some presets use: action noise that is correlated in time (arXiv 2312.11091), a
   penalty on large actions, a moving clip on rewards, a KL target for the learning rate, and
@@ -102,6 +102,7 @@ class Settings:
     max_grad_norm: Positive = 0.5  # longer gradients are scaled down to this norm
     hidden_sizes: tuple[Count, ...] = (64, 64)  # layer widths of the actor, and of the critic
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # of the hidden layers
+    input_gain: Positive = 2**0.5  # of the first layer's initial weights; less starts smoother
     grid_channels: Whole = 16  # filters of the convolution over a small grid; 0 flattens the grid
     pad_images: bool = True  # so that strided convolutions see an image's last rows and columns
     initial_log_std: Number = -0.5  # of continuous actions, whose range is -1 to 1
@@ -390,7 +391,7 @@ Policy = Gaussian | Categorical | Mixed
 
 
 def scaled_uniform(gain: float) -> nn.initializers.Initializer:
-    """Match the scale of orthogonal weights of this gain, with no QR decomposition to compile."""
+    """Draw weights of variance gain^2 / inputs. Orthogonal ones would have a QR to compile."""
     return nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")
 
 
@@ -402,9 +403,11 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, features: Array) -> Array:
         activation = getattr(nn, self.settings.activation)
+        gain = self.settings.input_gain
         for size in self.settings.hidden_sizes:
-            features = nn.Dense(size, kernel_init=scaled_uniform(2**0.5))(features)
+            features = nn.Dense(size, kernel_init=scaled_uniform(gain))(features)
             features = activation(features)
+            gain = 2**0.5
         return nn.Dense(self.outputs, kernel_init=scaled_uniform(self.output_gain))(features)
 
 
@@ -1015,6 +1018,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         gae_lambda=0.8,
         ent_coef=0.005,
         hidden_sizes=(256,),
+    ),
+    # PettingZoo's particles. A team's reward is noisy, and a network easily fits the noise.
+    "mpe": dict(
+        num_envs=48,
+        num_minibatches=16,
+        hidden_sizes=(128, 128),
+        activation="relu",
+        input_gain=0.4,
+        learning_rate=1.5e-3,
+        gamma=0.85,
+        gae_lambda=0.5,
+        ent_coef=0.04,
+        eval_episodes=100,
     ),
     "jax gpu no-images": dict(
         total_timesteps=20_000_000,

@@ -12,7 +12,7 @@ the actor and the critic both read. Departures from those papers:
 - A time limit is bootstrapped, and the step that resets an environment is left out of the loss.
 - Minibatches are drawn by random rotation, and not by a full shuffle.
 - The learning rate anneals on every task, and the clip range on none.
-- Weights start uniform, at the scale of orthogonal ones. The CNN is that of Mnih et al., 2015.
+- Weights start uniform, scaled by their number of inputs. The CNN is that of Mnih et al., 2015.
 - The noise of continuous actions has a floor. Illegal actions are masked (arXiv 2006.14171).
 - Options, which some presets use: action noise that is correlated in time (arXiv 2312.11091), a
   penalty on large actions, a moving clip on rewards, and a KL target for the learning rate.
@@ -395,7 +395,7 @@ Policy = Gaussian | Categorical | Mixed
 
 
 def scaled_uniform(gain: float) -> nn.initializers.Initializer:
-    """Match the scale of orthogonal weights of this gain, with no QR decomposition to compile."""
+    """Draw weights of variance gain^2 / inputs. Orthogonal ones would have a QR to compile."""
     return nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")
 
 

@@ -355,7 +355,7 @@ class SquashedGaussian(NamedTuple):
 
 
 def scaled_uniform(gain: float) -> nn.initializers.Initializer:
-    """Match the scale of orthogonal weights of this gain, with no QR decomposition to compile."""
+    """Draw weights of variance gain^2 / inputs. Orthogonal ones would have a QR to compile."""
     return nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")
 
 

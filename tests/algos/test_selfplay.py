@@ -288,7 +288,10 @@ def test_it_learns_tic_tac_toe_and_beats_its_untrained_self(capsys):
 
 
 def test_a_match_is_filmed():
-    train("ppo_selfplay", "--env-id TicTacToe-v1 --total-timesteps 0 --capture-video --video-format gif")
+    train(
+        "ppo_selfplay",
+        "--env-id TicTacToe-v1 --total-timesteps 0 --capture-video --video-format gif",
+    )
     assert list(Path("run/videos").glob("*.gif"))
 
 
