@@ -1164,6 +1164,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         ent_coef=0.04,
         eval_episodes=100,
     ),
+    "simple_spread": dict(global_state=False),  # Its state only repeats all agents' observations.
     "jax gpu no-images": dict(
         total_timesteps=20_000_000,
         num_envs=1024,

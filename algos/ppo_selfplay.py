@@ -849,7 +849,7 @@ class Match:
                 rate = np.mean(reports["outcome"][is_there] == outcome)
                 metrics[f"seat_{seat}/{name}_rate"] = rate
                 shown.append(f"{name} {rate:.1%}")
-            log(f"seat {seat}, in {is_there.sum()} games: {', '.join(shown)}")
+            log(f"seat {seat} (n = {is_there.sum()}): {', '.join(shown)}")
         return metrics
 
 

@@ -8,6 +8,7 @@ import inspect
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -98,7 +99,8 @@ class PettingZooSource(PythonSource):
 
     @staticmethod
     def family_of(env_id: str) -> list[str]:
-        return ["mpe"] if env_id.startswith(("mpe2.", "pettingzoo.mpe.")) else []
+        particle_task = re.match(r"(?:mpe2|pettingzoo\.mpe)\.(\w+?)(?:_v\d+)?[.:]", env_id)
+        return ["mpe", particle_task[1]] if particle_task else []
 
     @staticmethod
     def defaults_of(env_id: str) -> Record:

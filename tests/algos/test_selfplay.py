@@ -15,6 +15,7 @@ import pytest
 import team_envs
 from games import best_reply_in_tic_tac_toe, kuhn_exploitability
 from helpers import (
+    ROOT,
     SMALL,
     arrays,
     checkpoints,
@@ -252,6 +253,9 @@ def test_alone_it_is_the_same_run_and_resumes_and_loads():
     board = np.zeros((6, 7, 2), bool)
     assert jitrl.load_policy("lone")(board, action_mask=np.arange(7) == 5) == 5
     assert run("ppo_selfplay", "--resume lone --total-timesteps 128") == 0
+    layout = read(ROOT / "tests/released/checkpoint_format_1.json")["ppo_selfplay"]
+    stored = arrays(checkpoints("lone")[-1])
+    assert {key: list(stored[key].shape) for key in layout} == layout
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from helpers import (
     summary,
     train,
 )
+from jitrl.algos import ppo
 from jitrl.plugins.envpool_envs import envpool_frame_rate
 
 pytestmark = pytest.mark.slow
@@ -236,3 +237,14 @@ def test_a_video_has_a_frame_for_each_of_the_simulator_s_steps_in_a_second(env_i
     assert (
         envpool_frame_rate(env_id) == rate
     )  # 1 / the control interval of dm_control and Gymnasium
+
+
+def test_later_evaluations_reuse_the_first_one_s_program_and_play_their_own_instances(capsys):
+    train(
+        "ppo",
+        "--env-id Pendulum-v1 --env-backend gymnasium --total-timesteps 48 --eval-every-steps 16",
+    )
+    (first,) = ppo.seams().evaluation_envs.in_python.values()
+    assert first.source.envs.closed and first.source.successor.envs is not first.source.envs
+    assert run("ppo", "--watch run") == 0
+    assert last_json(capsys)["eval_returns"] == read("run/result.json")["eval_returns"]
