@@ -200,9 +200,9 @@ def test_what_cannot_be_trained_says_why(flags, status, words, capsys):
 def test_it_runs_in_a_grid_and_is_evaluated_and_timed():
     task = f"--algorithms ppo --env-ids team_envs:parallel_env {SMALL['ppo']}"
     assert command(f"run {task} --seeds 1 --total-timesteps 96 --out grid") == 0
+    assert [row["finished"] for row in summary()] == ["1"]
     assert command("evaluate grid --eval-episodes 3") == 0
     assert command("evaluate grid --record steps.npz") == 2
-    assert [row["finished"] for row in summary()] == ["1"]
     timing = "--num-envs 2 --repeats 1 --duration 0.1 --out timed"
     assert command(f"throughput --algorithms ppo {SHIFTS} {timing}") == 0
     assert read("timed/throughput.json")["rows"][0]["training_steps_per_second"] > 0
