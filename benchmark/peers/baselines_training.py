@@ -115,7 +115,7 @@ class Training(BaseCallback):
             row["train/episode_return"] = float(np.mean(recent))
             row["train/window"] = len(recent)
         for key, value in self.model.logger.name_to_value.items():
-            if key.endswith("_loss"):
+            if key.endswith("loss"):  # DQN's has no other name.
                 row["loss/" + key.removeprefix("train/").removesuffix("_loss")] = value
         returns, earlier = self.record.timed_evaluation(self.evaluate if with_evaluation else list)
         if returns:

@@ -158,3 +158,18 @@ def test_actions_are_correlated_from_one_rollout_into_the_next(algorithm):
         learner, state, rollout = collect(learner, state)
         actions.append(rollout.decisions.action if algorithm is ppo_recurrent else rollout.actions)
     assert np.corrcoef(np.reshape(actions[-2:], (2, -1)))[0, 1] == pytest.approx(0.6, abs=0.04)
+
+
+@pytest.mark.parametrize("is_valid", [True, False])
+def test_a_ratio_too_large_for_float32_leaves_the_gradient_finite(is_valid):
+    """The second action has become e^200 times as likely as it was in the rollout."""
+    zeros = np.zeros((2, 1), "float32")
+    ones = np.ones(2, "float32")
+    valid = np.array([True, is_valid])
+    batch = ppo.Batch(None, None, zeros, np.float32([-1, -200]), ones, ones, valid)
+
+    def loss(mean):
+        return ppo.ppo_loss(ppo.Settings(), ppo.Gaussian(mean, zeros[0]), ones, batch)[0]
+
+    gradient = jax.grad(loss)(zeros + 0.1)
+    assert gradient[0] > 0 and gradient[1] == 0

@@ -7,6 +7,7 @@ import envpool
 import numpy as np
 import pytest
 from helpers import jitrl, metrics, read, summary
+from jitrl.throughput.timing import after_warm_up
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("sbx"), reason="no peers extra")
 
@@ -50,6 +51,18 @@ def test_a_peer_stops_at_a_target_as_ours_do(name):
     (row,) = summary()
     assert "stopped on reaching" in row["remarks"] and row["reached_target"] == "1"
     assert read(f"grid/CartPole-v1/{name}/seed_1/result.json")["env_steps"] < 250
+
+
+@pytest.mark.parametrize("name", ["sb3_dqn", "sbx_dqn"])
+def test_a_dqn_s_rows_show_its_updates_so_that_it_can_be_timed(name):
+    small = "--hidden-sizes 8 --learning-starts 64 --log-every-steps 64 --eval-episodes 1"
+    assert (
+        jitrl(
+            f"run --algorithms {name} --env-ids CartPole-v1 --total-timesteps 300 {small} --out grid"
+        )
+        == 0
+    )
+    assert after_warm_up(metrics(f"grid/CartPole-v1/{name}/seed_1")[:-1])
 
 
 @pytest.mark.parametrize("suite", ["peers", "dqn", "masks", "cameras", "memory", "agents"])
