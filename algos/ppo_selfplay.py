@@ -450,7 +450,8 @@ def ppo_loss(
     """Equation 9 of the paper, negated, over the valid moves of a minibatch."""
     mean = partial(masked_mean, mask=batch.valid)
     log_ratio = policy.log_probability(batch.action) - batch.log_probability
-    log_ratio = jnp.minimum(log_ratio, 20)  # An infinite ratio would make the gradient NaN.
+    overflow = jax.lax.stop_gradient(nn.relu(log_ratio - 20))
+    log_ratio -= overflow  # An infinite ratio would make the gradient NaN.
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - settings.clip_coef, 1 + settings.clip_coef)
     objective = jnp.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage)

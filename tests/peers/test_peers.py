@@ -55,13 +55,9 @@ def test_a_peer_stops_at_a_target_as_ours_do(name):
 
 @pytest.mark.parametrize("name", ["sb3_dqn", "sbx_dqn"])
 def test_a_dqn_s_rows_show_its_updates_so_that_it_can_be_timed(name):
+    task = "--env-ids CartPole-v1 --total-timesteps 300"
     small = "--hidden-sizes 8 --learning-starts 64 --log-every-steps 64 --eval-episodes 1"
-    assert (
-        jitrl(
-            f"run --algorithms {name} --env-ids CartPole-v1 --total-timesteps 300 {small} --out grid"
-        )
-        == 0
-    )
+    assert jitrl(f"run --algorithms {name} {task} {small} --out grid") == 0
     assert after_warm_up(metrics(f"grid/CartPole-v1/{name}/seed_1")[:-1])
 
 
