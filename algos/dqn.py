@@ -309,7 +309,7 @@ Weights = Any  # a pytree of a network's arrays
 
 
 def scaled_uniform(gain: float) -> nn.initializers.Initializer:
-    """Draw weights of variance gain^2 / inputs. Orthogonal ones would have a QR to compile."""
+    """Draw weights of variance gain^2 / inputs. Orthogonal ones take longer to compile."""
     return nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")
 
 

@@ -4,7 +4,8 @@ This is ppo.py (Schulman et al., 2017, arXiv 1707.06347) for discrete actions, w
 - One network plays every seat. At each step it sees what the player to move sees.
 - Each seat has its own returns, from its own rewards and the values at its own turns. No value is
   negated, so a player may move twice in a row, and a game need not be zero-sum.
-The entropy bonus is high, as games with hidden information need (Rudolph et al., 2502.08938).
+The entropy bonus is high, which keeps play varied, and strategies mixed under hidden information.
+Left out of ppo.py are images, re-centred returns, reward clips, the KL target and --overlap.
 
 The mean return of self-play says nothing, so a run is scored against a random legal player.
 
@@ -310,7 +311,7 @@ class Categorical(NamedTuple):
 
 
 def scaled_uniform(gain: float) -> nn.initializers.Initializer:
-    """Draw weights of variance gain^2 / inputs. Orthogonal ones would have a QR to compile."""
+    """Draw weights of variance gain^2 / inputs. Orthogonal ones take longer to compile."""
     return nn.initializers.variance_scaling(gain**2, "fan_in", "uniform")
 
 

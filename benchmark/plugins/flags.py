@@ -23,7 +23,7 @@ class PluginFlags:
     frame_stack: Count = 1  # how many recent observations the networks see
     action_masks: bool = True  # choose only legal actions, where the environment says which are
     staggered_starts: bool = False  # start the environments at different times of an episode
-    agent_indicator: Literal["agent", "type"] = "agent"  # what each of several agents knows it is
+    agent_indicator: Literal["agent", "type"] = "agent"  # one-hot input for each agent or type
     global_state: bool = True  # show the critic a PettingZoo environment's state()
     dataset: str | None = None  # logged transitions for SAC or DQN: an .npz file or a Minari id
     devices: Count | None = None  # number of GPUs or CPU cores to split a JAX task over

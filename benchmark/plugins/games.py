@@ -21,8 +21,8 @@ def require_fit_for_games(flags: Flags) -> None:
     refused = {"frame_stack", "action_masks", "actor_keys", "staggered_starts"}
     if flags.env_backend == "envpool":
         refused |= {"log_info", "log_info_sum"}
-    for name in sorted(refused & changed_plugin_flags(flags)):
-        require(False, f"A turn-based game needs the default of {as_flag(name)}.")
+    changed = ", ".join(map(as_flag, sorted(refused & changed_plugin_flags(flags))))
+    require(not changed, f"A turn-based game needs the default of {changed}.")
     require(not flags.info_keys, "A turn-based game offers no INFO_KEYS.")
 
 

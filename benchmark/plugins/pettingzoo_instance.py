@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 
-from ..errors import require, warn_on_error
+from ..errors import UsageError, require, warn_on_error
 from ..files import Record
 from .actions import LATE_MASK_CLAUSE, mask_key_in
 from .env_errors import FAULT_KEY, describe_fault
@@ -294,7 +294,7 @@ class TurnBasedInstance(TeamInstance):
                 record["is_to_act"][seat] = True
                 return
             self.env.step(None)
-        require(False, "an agent that is done stays in its agents after the action None")
+        raise UsageError("an agent that is done stays in its agents after the action None")
 
 
 def make_instance(make: Callable, flags: Flags, seed: int, parent: int) -> TeamInstance:

@@ -148,9 +148,9 @@ MISTAKES = {
 
 @pytest.mark.parametrize("mistake", MISTAKES.values(), ids=MISTAKES)
 def test_that_check_finds_the_usual_mistakes(mistake):
+    module = edited("ppo_selfplay", mistake)
     with pytest.raises(AssertionError):
-        assert_right_advantages(module := edited("ppo_selfplay", mistake), 2)
-    assert module.ALGORITHM == "ppo_selfplay"  # So the edit itself did not fail.
+        assert_right_advantages(module, 2)
 
 
 def open_games(arguments):
