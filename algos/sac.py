@@ -1290,6 +1290,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     # That horizon is a second of a hopper's time. As many steps of an ant's would take seven.
     "gym coarse": dict(gamma=0.97, weight_decay=0.01),
+    # In long episodes, a cheetah that tips over fills the buffer with steps on its back.
+    "gym HalfCheetah": dict(
+        train_max_episode_steps=70,
+        recency_bias=10,
+        gamma=0.98,
+        n_step=1,
+        target_entropy_scale=0.7,
+    ),
+    # An ant first learns to stand still, and is slow to leave those steps behind.
+    "gym Ant": dict(train_max_episode_steps=200, recency_bias=30),
+    # A gait that is learned under much noise seldom falls without it.
+    "gym Hopper": dict(target_entropy_scale=0.2),
+    "gym Walker2d": dict(target_entropy_scale=0.2),
     # A quadruped needs much noise to find its feet, and a runner little to find its speed.
     "dmc": dict(
         total_timesteps=250_000,
@@ -1448,6 +1461,18 @@ def jit(function: Callable, runs_once: bool = False, **options: Any) -> Any:
     return jax.jit(function, compiler_options=compiler_options, **options)
 
 
+def jit_update(function: Callable, env: Any, **options: Any) -> Any:
+    """Keep each elementwise loop on one thread, unless there are images.
+
+    Flattening the gradients takes 25 times as long when XLA shares that loop among a CPU's threads.
+    Matrix products use every thread in either case.
+    """
+    if not env.image_shapes:
+        unshared = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        options["compiler_options"] = unshared | options.get("compiler_options", {})
+    return jit(function, **options)
+
+
 def is_debugging() -> bool:
     return jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]
 
@@ -1501,7 +1526,7 @@ def compile_iteration(flags: Flags, env: Any, learner: Any, state: EnvState) -> 
     # An `iterate` that does more than `plain` is compiled as a whole, so that no edit is ignored.
     bytecode = operator.attrgetter("__code__.co_code", "__code__.co_names")
     if not inspect.isfunction(iterate) or bytecode(iterate) != bytecode(plain):
-        lowered = jit(whole, donate_argnums=0).lower(learner, state, np.float32(0))
+        lowered = jit_update(whole, env, donate_argnums=0).lower(learner, state, np.float32(0))
         return lowered.compile()
 
     if getattr(learner, "earlier_agent", None) is not None:
@@ -1529,7 +1554,7 @@ def compile_learn(flags: Flags, env: Any, *inputs: Any) -> tuple[Callable, set[s
         names.update(changed_fields(learner, learned))
         return learned, summarise(env, learned, before, rollout.steps, metrics)
 
-    lowered = jit(second_half, donate_argnums=0).lower(*inputs, np.float32(0))
+    lowered = jit_update(second_half, env, donate_argnums=0).lower(*inputs, np.float32(0))
     return lowered.compile(), names
 
 
@@ -1856,6 +1881,7 @@ def has_cuda_plugin() -> bool:
 def merge_presets(words: set[str], defaults: dict) -> Flags:
     """Apply each preset whose every word is among these. "no-images" is there if "images" isn't."""
     words = words | {f"no-{word}" for word in {"images", "goals"} - words}
+    words |= {re.sub(r"-v\d+$", "", word) for word in words}  # A preset may leave out a version.
     settings = {"total_timesteps": 1_000_000} | defaults
     for name, values in PRESETS.items():
         if set(name.split()) <= words:

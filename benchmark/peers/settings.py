@@ -117,14 +117,16 @@ class RecurrentFlags(PPOFlags):
         return super().model_arguments() | noise
 
 
-def updates_in_a_burst(flags: "SACFlags | DQNFlags") -> int:
+def updates_in_a_burst(flags: "ReplayFlags") -> int:
     updates = flags.updates_per_step * flags.num_envs * flags.num_steps
     require(updates == round(updates) > 0, f"A burst needs whole updates, not {updates:g}.")
     return round(updates)
 
 
 @dataclasses.dataclass(frozen=True)
-class SACFlags(BaselinesFlags):
+class ReplayFlags(BaselinesFlags):
+    """What SAC and DQN share. The defaults are SAC's."""
+
     num_steps: Count = 1
     updates_per_step: Number = 1.0
     batch_size: Count = 256
@@ -132,8 +134,6 @@ class SACFlags(BaselinesFlags):
     learning_starts: Whole = 100
     n_step: Count = 1
     tau: Number = 0.005
-    alpha: Number = 1.0
-    autotune: bool = True
     hidden_sizes: tuple[Count, ...] = (256, 256)
 
     def model_arguments(self) -> Record:
@@ -145,8 +145,20 @@ class SACFlags(BaselinesFlags):
             "learning_starts": self.learning_starts,
             "n_steps": self.n_step,
             "tau": self.tau,
-            "ent_coef": f"auto_{self.alpha}" if self.autotune else self.alpha,
             "policy_kwargs": {"net_arch": list(self.hidden_sizes)},
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class SACFlags(ReplayFlags):
+    alpha: Number = 1.0
+    autotune: bool = True
+    target_entropy: Number | None = None  # of all actions together, if not minus their number
+
+    def model_arguments(self) -> Record:
+        return super().model_arguments() | {
+            "ent_coef": f"auto_{self.alpha}" if self.autotune else self.alpha,
+            "target_entropy": "auto" if self.target_entropy is None else self.target_entropy,
         }
 
 
@@ -159,14 +171,11 @@ class DelayedSACFlags(SACFlags):
 
 
 @dataclasses.dataclass(frozen=True)
-class DQNFlags(BaselinesFlags):
+class DQNFlags(ReplayFlags):
     learning_rate: Number = 1e-4
     num_steps: Count = 4
     updates_per_step: Number = 0.25
     batch_size: Count = 32
-    buffer_size: Count = 1_000_000
-    learning_starts: Whole = 100
-    n_step: Count = 1
     tau: Number = 1.0
     target_every_steps: Count = 10_000
     final_epsilon: Number = 0.05
@@ -176,17 +185,9 @@ class DQNFlags(BaselinesFlags):
     def model_arguments(self) -> Record:
         require(self.total_timesteps, "DQN's exploration needs --total-timesteps.")
         return super().model_arguments() | {
-            "train_freq": self.num_steps,
-            "gradient_steps": updates_in_a_burst(self),
-            "batch_size": self.batch_size,
-            "buffer_size": self.buffer_size,
-            "learning_starts": self.learning_starts,
-            "n_steps": self.n_step,
-            "tau": self.tau,
             "target_update_interval": self.target_every_steps,
             "exploration_final_eps": self.final_epsilon,
             "exploration_fraction": self.exploration_fraction,
-            "policy_kwargs": {"net_arch": list(self.hidden_sizes)},
         }
 
 

@@ -124,7 +124,7 @@ class Program:
         return *split_replay(learner), *outputs
 
     def jitted(self, state: Any) -> Any:
-        return self.algorithm.jit(self.advance, donate_argnums=1)
+        return self.algorithm.jit_update(self.advance, self.env, donate_argnums=1)
 
     def place(self, learner: Any, replay: Any, state: Any) -> tuple:
         """Put the inputs where `advance` wants them."""
@@ -179,8 +179,12 @@ class ShardedProgram(Program):
             self.advance, mesh=self.layout.mesh, in_specs=axes, out_specs=axes, check_vma=False
         )
         shardings = self.layout.shardings(axes)
-        return self.algorithm.jit(
-            advance, donate_argnums=1, out_shardings=shardings, compiler_options=PATIENT_CORES
+        return self.algorithm.jit_update(
+            advance,
+            self.env,
+            donate_argnums=1,
+            out_shardings=shardings,
+            compiler_options=PATIENT_CORES,
         )
 
     def place(self, learner: Any, replay: Any, state: Any) -> tuple:

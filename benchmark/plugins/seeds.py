@@ -115,7 +115,7 @@ class StackedProgram:
             check_vma=False,
         )
         # Left to itself, XLA would hand an empty array back in a layout that it then refuses.
-        jitted = algorithm.jit(advance, donate_argnums=1, out_shardings=self.place)
+        jitted = algorithm.jit_update(advance, self.env, donate_argnums=1, out_shardings=self.place)
         plans = self.stack_all([padded_plan([])] * self.size)
         self.compiled = jitted.lower(self.learner, self.replay, self.state, plans, 0).compile()
 

@@ -4,7 +4,7 @@ import pytest
 import scipy.stats
 from gymnasium import spaces
 from helpers import random_steps
-from jitrl.algos import dppo, ppo, ppo_recurrent
+from jitrl.algos import dppo, ppo, ppo_recurrent, ppo_selfplay
 from jitrl.plugins.spaces import SpaceMap
 
 
@@ -160,16 +160,25 @@ def test_actions_are_correlated_from_one_rollout_into_the_next(algorithm):
     assert np.corrcoef(np.reshape(actions[-2:], (2, -1)))[0, 1] == pytest.approx(0.6, abs=0.04)
 
 
+@pytest.mark.parametrize("algorithm", [ppo, dppo, ppo_recurrent, ppo_selfplay])
 @pytest.mark.parametrize("is_valid", [True, False])
-def test_a_ratio_too_large_for_float32_leaves_the_gradient_finite(is_valid):
+def test_a_ratio_too_large_for_float32_leaves_the_gradient_finite(algorithm, is_valid):
     """The second action has become e^200 times as likely as it was in the rollout."""
-    zeros = np.zeros((2, 1), "float32")
-    ones = np.ones(2, "float32")
-    valid = np.array([True, is_valid])
-    batch = ppo.Batch(None, None, zeros, np.float32([-1, -200]), ones, ones, valid)
+    values = np.ones((2, 1) if algorithm in (dppo, ppo_selfplay) else 2, "float32")
+    fields = dict(
+        action=np.zeros((2, 1)),
+        log_probability=np.float32([-0.7, -200]),
+        advantage=np.ones(2),
+        value_target=values,
+        target_samples=values,
+        valid=np.array([True, is_valid]),
+    )
+    batch = algorithm.Batch(*map(fields.get, algorithm.Batch._fields))
 
-    def loss(mean):
-        return ppo.ppo_loss(ppo.Settings(), ppo.Gaussian(mean, zeros[0]), ones, batch)[0]
+    def loss(logits):
+        policy = algorithm.Categorical(jax.nn.log_softmax(logits))
+        return algorithm.ppo_loss(algorithm.Settings(), policy, values, batch)[0]
 
-    gradient = jax.grad(loss)(zeros + 0.1)
-    assert gradient[0] > 0 and gradient[1] == 0
+    gradient = jax.grad(loss)(np.zeros((2, 1, 2), "float32"))[:, 0, 0]
+    assert gradient[0] < 0
+    assert gradient[1] == pytest.approx(0, abs=1e-7)

@@ -40,6 +40,15 @@ def test_without_jit_a_print_in_the_loss_shows_numbers(task, switch_on, capsys):
     assert float(ratio) == pytest.approx(1, abs=1e-5)  # The first update is on-policy.
 
 
+def test_without_jit_a_breakpoint_in_the_loss_shows_numbers():
+    edited("ppo", (POLICY_LOSS, POLICY_LOSS + "    breakpoint()\n"))
+    command = [sys.executable, "mine.py", *shlex.split(f"{SMALL['ppo']} {TASKS[0]} {ONE_UPDATE}")]
+    typed = "print('steps', batch.valid.size, 'advantage', float(batch.advantage[0]))\nc\n"
+    variables = os.environ | {"JAX_DISABLE_JIT": "1"}
+    output = subprocess.check_output(command, input=typed, env=variables, text=True)
+    assert re.search(r"steps 16 advantage -?\d", output)
+
+
 @pytest.mark.parametrize("name", ["sac", "dqn"])
 def test_without_jit_only_real_updates_are_run(name, switch_on, capsys):
     line = "    key, batch_key"

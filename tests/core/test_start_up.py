@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -39,6 +40,20 @@ def test_the_update_is_cached_until_it_is_edited_and_a_bad_cache_changes_nothing
     assert "Warning" not in start("unwritable", cache="file")
     for folder in ("warm", "damaged", "unwritable"):
         np.testing.assert_equal(*(arrays(checkpoints(each)[-1]) for each in ("cold", folder)))
+
+
+def test_only_an_update_with_images_has_loops_that_are_shared_among_threads():
+    """This fails if XLA renames the pass that `jit_update` turns off."""
+
+    def is_shared(image_shapes):
+        env = types.SimpleNamespace(image_shapes=image_shapes)
+        lowered = ppo.jit_update(jax.numpy.tanh, env).lower(np.ones((2000, 2000), "float32"))
+        return "outer_dimension_partitions" in lowered.compile().as_text()
+
+    if ppo.count_cores() == 1 or jax.default_backend() != "cpu":
+        pytest.skip("XLA has no second thread")
+    assert is_shared([(84, 84, 4)])
+    assert not is_shared([])
 
 
 def test_the_cache_loses_what_was_used_longest_ago(monkeypatch):
