@@ -1299,10 +1299,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_entropy_scale=0.7,
     ),
     # An ant first learns to stand still, and is slow to leave those steps behind.
-    "gym Ant": dict(train_max_episode_steps=200, recency_bias=30),
+    "gym Ant": dict(train_max_episode_steps=200, recency_bias=30, learning_rate=5e-4, gamma=0.98),
     # A gait that is learned under much noise seldom falls without it.
     "gym Hopper": dict(target_entropy_scale=0.2),
-    "gym Walker2d": dict(target_entropy_scale=0.2),
+    "gym Walker2d": dict(target_entropy_scale=0.4, recency_bias=30, learning_rate=5e-4),
     # A quadruped needs much noise to find its feet, and a runner little to find its speed.
     "dmc": dict(
         total_timesteps=250_000,

@@ -45,7 +45,8 @@ def test_deepmind_control_and_gym_mujoco_get_their_own_family_s_preset():
 
 def test_sac_s_discount_on_gym_mujoco_follows_how_long_a_step_lasts():
     script = str(experiments("mujoco")[0].script)
-    tasks = ["Hopper-v4", "Swimmer-v5", "Ant-v5", "Pusher-v5"]  # 125, 25, 20 and 20 steps a second
+    # These have 125, 25, 20 and 20 steps a second.
+    tasks = ["Hopper-v4", "Swimmer-v5", "InvertedDoublePendulum-v5", "Pusher-v5"]
     commands = [[script, "--env-id", task] for task in tasks]
     commands.append([script, "--env-id", "Ant-v5", "--gamma", "0.9"])
     discounts = [settings["gamma"] for settings in resolve_settings(commands)]
