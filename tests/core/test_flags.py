@@ -165,7 +165,7 @@ def test_the_user_s_episode_limit_beats_a_preset_s_shorter_training_episodes(cap
     assert settings(kwargs(max_episode_steps=900), capsys)["train_max_episode_steps"] is None
 
 
-@pytest.mark.parametrize("task", ["HalfCheetah-v4", "HalfCheetah-v5 --env-backend gymnasium"])
+@pytest.mark.parametrize("task", ["HalfCheetah-v4", "HalfCheetah-v5"])
 def test_a_preset_that_names_no_version_applies_to_each(task, capsys):
     assert settings(f"--env-id {task}", capsys, "sac")["train_max_episode_steps"] == 70
     assert settings("--env-id Swimmer-v5", capsys, "sac")["train_max_episode_steps"] is None
