@@ -1287,7 +1287,7 @@ def jit(function: Callable, runs_once: bool = False, **options: Any) -> Any:
 
 
 def jit_update(function: Callable, env: Any, **options: Any) -> Any:
-    """Keep each elementwise loop on one thread, unless there are images.
+    """Jit an update, with each elementwise loop on one thread unless the task has images.
 
     Flattening the gradients takes 25 times as long when XLA shares that loop among a CPU's threads.
     Matrix products use every thread in either case.
@@ -1706,7 +1706,8 @@ def has_cuda_plugin() -> bool:
 def merge_presets(words: set[str], defaults: dict) -> Flags:
     """Apply each preset whose every word is among these. "no-images" is there if "images" isn't."""
     words = words | {f"no-{word}" for word in {"images", "goals"} - words}
-    words |= {re.sub(r"-v\d+$", "", word) for word in words}  # A preset may leave out a version.
+    # A preset may leave out an id's version. Families are in lower case, so "robot-v0" is not one.
+    words |= {re.sub(r"-v\d+$", "", word) for word in words if word[:1].isupper()}
     settings = {"total_timesteps": 1_000_000} | defaults
     for name, values in PRESETS.items():
         if set(name.split()) <= words:

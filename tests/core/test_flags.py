@@ -169,3 +169,9 @@ def test_the_user_s_episode_limit_beats_a_preset_s_shorter_training_episodes(cap
 def test_a_preset_that_names_no_version_applies_to_each(task, capsys):
     assert settings(f"--env-id {task}", capsys, "sac")["train_max_episode_steps"] == 70
     assert settings("--env-id Swimmer-v5", capsys, "sac")["train_max_episode_steps"] is None
+
+
+def test_an_id_that_is_spelled_like_a_family_does_not_get_its_preset():
+    plain = ppo.merge_presets({"Mine-v0"}, {})
+    assert ppo.merge_presets({"robot-v0"}, {}) == plain
+    assert ppo.merge_presets({"robot"}, {}) != plain
