@@ -1286,15 +1286,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         update_epochs=3,
         hidden_sizes=(64, 64),
         learning_rate=2.5e-3,
+        noise_floor=0.5,  # In millions of steps, a gait under less noise trades falls for speed.
         log_every_steps=20_000,
     ),
     "BipedalWalker-v3 jax gpu": dict(
         total_timesteps=20_000_000,
         num_envs=4096,
         num_minibatches=8,
-        gamma=0.997,  # In so many steps, a short horizon or little noise trades falls for speed.
+        gamma=0.997,  # In so many steps, a short horizon also trades falls for speed.
         gae_lambda=0.9,
-        noise_floor=0.5,
         staggered_starts=False,
         log_every_steps=500_000,
     ),
