@@ -1314,6 +1314,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         initial_entropy_scale=0.0,
         target_entropy_scale=1.0,
     ),
+    # Only an upright hopper is rewarded. In long episodes it mostly lies on the ground.
+    "dmc HopperHop no-images": dict(train_max_episode_steps=100),
+    "dmc HopperStand no-images": dict(train_max_episode_steps=150),
     "BipedalWalker-v3": dict(
         total_timesteps=650_000,
         updates_per_step=0.125,

@@ -2,7 +2,7 @@ import json
 import sys
 
 import pytest
-from helpers import ALGORITHMS, kwargs, run
+from helpers import ALGORITHMS, kwargs, metrics, run
 from jitrl import spelling
 from jitrl.algos import ppo
 
@@ -169,6 +169,15 @@ def test_the_user_s_episode_limit_beats_a_preset_s_shorter_training_episodes(cap
 def test_a_preset_that_names_no_version_applies_to_each(task, capsys):
     assert settings(f"--env-id {task}", capsys, "sac")["train_max_episode_steps"] == 70
     assert settings("--env-id Swimmer-v5", capsys, "sac")["train_max_episode_steps"] is None
+
+
+@pytest.mark.parametrize("task", ["HopperHop-v1", "HopperStand-v1"])
+def test_a_hopper_has_short_episodes_only_in_training(task):
+    flags = "--total-timesteps 1024 --learning-starts 256 --log-every-steps 1024 --eval-episodes 1"
+    assert run("sac", f"--env-id {task} {flags} --run-dir hop") == 0
+    last = metrics("hop")[-1]
+    assert last["train/episode_length"] <= 50
+    assert last["eval/length"] == 334  # the task's 1,000 steps, three at a time
 
 
 def test_an_id_that_is_spelled_like_a_family_does_not_get_its_preset():
