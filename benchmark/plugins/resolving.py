@@ -20,7 +20,7 @@ from ..literals import parse_arguments
 from ..spelling import DEEPEST_NESTING, nesting_of
 from .backends import SOURCES, candidate_sources, find_source, open_source
 from .datasets import dataset_settings
-from .devices import check_devices, offer_cores
+from .devices import add_spare_threads, check_devices, offer_cores
 from .environment import Environment
 from .envpool_envs import EnvpoolSource, share_egl
 from .flags import (
@@ -236,6 +236,7 @@ def resolve_flags(algorithm: ModuleType, arguments: Sequence[str]) -> Flags:
     limits = dict(devices=1024, frame_stack=256, eval_episodes=10**6, action_repeat=10**4)
     algorithm.require_at_most(task, **limits)
     offer_cores(algorithm, task.devices)
+    add_spare_threads(algorithm, task.env_id)
     algorithm.select_device(task)
 
     if EnvpoolSource in candidate_sources(task.env_id, task.env_backend, bool(task.env_wrappers)):

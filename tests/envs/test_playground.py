@@ -3,6 +3,9 @@
 import csv
 import inspect
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import helpers
@@ -122,6 +125,15 @@ def test_go1_trains_with_a_privileged_critic_and_randomisation(no_download, caps
     assert "a vector of 171 (48 for the actor)" in capsys.readouterr().out
     assert metrics(folder)[-1]["train/episode_length"] == 4
     assert jitrl.load_policy(folder)({"state": np.zeros(48)}).shape == (12,)
+
+
+def test_go1_does_not_deadlock_on_two_cores_with_its_preset():
+    command = [sys.executable, helpers.ROOT / "algos" / "ppo.py", "--run-dir", "go1"]
+    command += ["--env-id", "playground/Go1JoystickFlatTerrain", "--devices", "2"]
+    command += ["--total-timesteps", "5120", "--eval-episodes", "0"]
+    variables = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
+    subprocess.run(command, env=variables, check=True, timeout=280)
+    assert read("go1/result.json")["env_steps"] == 5120
 
 
 def test_sac_trains():
