@@ -38,14 +38,14 @@ def offer_cores(algorithm: ModuleType, wanted: int | None) -> None:
             jax.config.update("jax_num_cpu_devices", max(algorithm.count_cores(), wanted or 1))
 
 
-def add_spare_threads(algorithm: ModuleType, env_id: str) -> None:
+def add_spare_threads(algorithm: ModuleType, flags: Flags) -> None:
     """Give XLA more CPU threads than cores for MuJoCo Playground, before JAX starts.
 
     With one thread for each core, a robot that is split over the cores deadlocks at once.
     """
-    cores = algorithm.count_cores()
-    if env_id.startswith("playground/") and cores > 1:
-        os.environ.setdefault("PJRT_NPROC", str(3 * cores))
+    devices = max(algorithm.count_cores(), flags.devices or 1)
+    if flags.env_id.startswith("playground/") and devices > 1:
+        os.environ.setdefault("PJRT_NPROC", str(3 * devices))
 
 
 def can_split(flags: Flags, devices: int) -> bool:

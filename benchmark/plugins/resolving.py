@@ -236,7 +236,7 @@ def resolve_flags(algorithm: ModuleType, arguments: Sequence[str]) -> Flags:
     limits = dict(devices=1024, frame_stack=256, eval_episodes=10**6, action_repeat=10**4)
     algorithm.require_at_most(task, **limits)
     offer_cores(algorithm, task.devices)
-    add_spare_threads(algorithm, task.env_id)
+    add_spare_threads(algorithm, task)
     algorithm.select_device(task)
 
     if EnvpoolSource in candidate_sources(task.env_id, task.env_backend, bool(task.env_wrappers)):
