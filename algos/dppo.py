@@ -1123,6 +1123,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         noise_correlation=0.3,
         action_penalty=0.01,
     ),
+    # With hundreds of observations and 17 actions, updates as large as those above never settle.
+    "gym Humanoid": dict(
+        num_steps=128,
+        num_minibatches=8,
+        update_epochs=5,
+        activation="tanh",
+        input_gain=0.5,
+        learning_rate=3e-4,
+        gamma=0.98,
+        gae_lambda=0.9,
+        clip_coef=0.2,
+        max_grad_norm=0.5,
+        ent_coef=0.0,
+        noise_correlation=0.0,
+        action_penalty=0.01,
+    ),
     "dmc envpool": dict(
         total_timesteps=500_000,
         action_repeat=4,
@@ -3114,8 +3130,8 @@ class Run(contextlib.ExitStack):
         if not cause and "diagnose" in globals():
             cause = globals()["diagnose"](self.flags, self.logger.medians())
         if not has_improved:
-            advice = "Train for longer, and check that good actions earn more reward."
-            cause = f"The final policy is no better than the untrained one. {cause or advice}"
+            cause = cause or "Train for longer, and check that good actions earn more reward."
+            cause = f"The final policy is not clearly better than the untrained one. {cause}"
         if cause:
             self.result["diagnosis"] = cause
             log(cause)

@@ -2866,8 +2866,8 @@ class Run(contextlib.ExitStack):
         if not cause and "diagnose" in globals():
             cause = globals()["diagnose"](self.flags, self.logger.medians())
         if not has_improved:
-            advice = "Train for longer, and check that good actions earn more reward."
-            cause = f"The final policy is no better than the untrained one. {cause or advice}"
+            cause = cause or "Train for longer, and check that good actions earn more reward."
+            cause = f"The final policy is not clearly better than the untrained one. {cause}"
         if cause:
             self.result["diagnosis"] = cause
             log(cause)

@@ -57,7 +57,7 @@ def diagnosis(capsys):
 def test_a_fault_in_the_task_is_named(name, task, cause, capsys):
     train(name, f"--env-id {task} {SHORT}")
     remark = diagnosis(capsys)
-    assert "no better than the untrained" in remark and cause in remark
+    assert "not clearly better than the untrained" in remark and cause in remark
 
 
 @pytest.mark.slow

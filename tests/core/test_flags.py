@@ -93,6 +93,15 @@ def test_a_task_with_long_steps_begins_with_less_noise(name, env_id, log_std, ca
     assert settings(f"--env-id {env_id}", capsys, name)["initial_log_std"] == log_std
 
 
+@pytest.mark.parametrize("name", ["ppo", "dppo"])
+@pytest.mark.parametrize("env_id", ["Humanoid-v4", "Humanoid-v5"])
+def test_a_humanoid_takes_smaller_updates_than_a_hopper(name, env_id, capsys):
+    humanoid = settings(f"--env-id {env_id}", capsys, name)
+    hopper = settings("--env-id Hopper-v4", capsys, name)
+    assert humanoid["learning_rate"] < hopper["learning_rate"]
+    assert humanoid["update_epochs"] < hopper["update_epochs"]
+
+
 @pytest.mark.parametrize(("name", "is_opened"), [("ppo", False), ("sac", True)])
 def test_a_task_is_opened_only_for_a_preset_that_could_apply(name, is_opened, tmp_path, capsys):
     (tmp_path / f"watched_by_{name}.py").write_text(
