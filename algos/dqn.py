@@ -2534,6 +2534,8 @@ class Run(contextlib.ExitStack):
         )
         if flags.train_max_episode_steps:
             log("Training episodes are shortened, so their returns are not comparable with scores.")
+        for notice in getattr(flags, "notices", list)():
+            log(notice)
 
     def write_config(self) -> None:
         """Record what the run is, and what has trained it before."""

@@ -12,8 +12,8 @@ Departures from the paper:
 - DeepMind Control, where no episode ends in a fall, has one critic and not two (Simba). Its target
   entropy falls as the budget is spent, and new steps are replayed more than old (2605.10236).
 - With --overlap, the next steps are taken during the updates, with the weights before them.
-- Tasks with goals add hindsight replay, those with cameras DrQ, and --dataset RLPD. Each of the
-  three is a section that you can skip.
+- Tasks with goals add hindsight replay, those with cameras DrQ, --dataset RLPD, and Ant random
+  restarts. Each of the four is a section that you can skip.
 
     python sac.py --env-id CartpoleSwingup-v1 --time-budget 1m
     python sac.py --env-id WalkerWalk-v1 --time-budget 10m --run-dir runs/walker
@@ -115,6 +115,8 @@ class Settings:
     noise_hold: Count = 64  # the most steps for which one draw of exploration noise is kept
     num_critics: Count = 2  # critics; targets use the minimum of their values
     weight_decay: NonNegative = 0.1  # as in AdamW
+    restarts: Whole = 0  # times to start again with new networks, before the best ones go on
+    trial_steps: Count = 60_000  # steps for which each start is trained, after its warm-up
     her_goals: Whole = 0  # relabelled goals for each real one; 4 where a task has goals
     image_shift: Whole = 4  # pixels by which an image may be moved before it is learned from
     pad_images: bool = True  # so that strided convolutions see an image's last rows and columns
@@ -155,6 +157,14 @@ class Settings:
     def may_turn_off(self) -> list[str]:
         """List the settings that a resumed run may set to 0."""
         return ["her_goals"]
+
+    def notices(self) -> list[str]:
+        """List what a user should know at the start, to make sense of the run's returns."""
+        restarts = (
+            f"A new agent gets up to {1 + self.restarts} trials of {self.trial_steps:,} steps, and "
+            "the best goes on. Returns drop at the start of each."
+        )
+        return [restarts] if self.restarts else []
 
     def fit_budget(self, steps: int, num_envs: int) -> dict[str, Any]:
         """Adapt a preset to the user's step budget, and to fewer environments than it has."""
@@ -559,6 +569,7 @@ class Learner(NamedTuple):
     discounted_return: Array | float = 0.0  # of each environment's episode so far
     ends_at_goal: Array | None = None  # only for hindsight replay, which explains it
     earlier_agent: Agent | None = None  # with --overlap, the one before the last burst, which acts
+    trials: Trials | None = None  # only with --restarts
 
 
 def td_target(batch: Batch, next_q: Array, next_log_probability: Array, alpha: Array) -> Array:
@@ -663,6 +674,8 @@ def init_learner(settings: Settings, env: Spaces, agent: Agent, key: Array) -> L
         discounted_return=zeros,
         earlier_agent=agent if settings.overlap else None,
     )
+    if settings.restarts:
+        learner = init_trials(settings, learner)
     return init_hindsight(env, learner) if settings.her_goals else learner
 
 
@@ -900,6 +913,8 @@ def learn(
     update_credit -= should_update * rounds * settings.policy_frequency
     metrics["train/updates"] = optax.tree.get(learner.critic_optimiser, "count")
     metrics |= diagnostics(settings, env, learner, rollout)
+    if settings.restarts:
+        learner = advance_trials(settings, env, learner, rollout.steps, progress)
     if settings.overlap:  # The fields that `collect` changes stay as they were given.
         learner = learner._replace(key=given.key, noise=given.noise, has_policy=given.has_policy)
         learner = learner._replace(earlier_agent=given.agent)
@@ -1159,6 +1174,88 @@ def sample_with_dataset(
     return jax.tree.map(lambda *halves: jnp.concatenate(halves), new, logged)
 
 
+# ---- Random restarts (multi-start search: Martí, 2003, Handbook of Metaheuristics) ---------------
+# Only with --restarts. SAC calls init_trials and advance_trials. Where chance soon settles on a
+# gait, and more training does not change it, a few short trials find a good one.
+
+LAST_RESTART = 0.3  # No trial starts after this fraction of the budget.
+NO_SCORE = np.finfo(np.float32).min  # A learner may hold no infinity.
+
+
+class Trials(NamedTuple):
+    left: Array  # those that have not ended
+    best_agent: Agent
+    best_score: Array
+    key: Array  # for new networks, and so the same on every device
+    steps: Any = np.int32(0)  # of the current trial
+    total_return: Any = np.float32(0)  # of the episodes that have ended in its last quarter
+    episodes: Any = np.float32(0)
+
+
+def init_trials(settings: Settings, learner: Learner) -> Learner:
+    """Plan the trials. An agent that has been trained before goes on without any."""
+    trials = Trials(
+        left=jnp.where(learner.has_policy, 0, 1 + settings.restarts),
+        best_agent=learner.agent,
+        best_score=jnp.float32(NO_SCORE),
+        key=jax.random.fold_in(learner.key, 4),
+    )
+    return learner._replace(trials=trials)
+
+
+def record_trial(settings: Settings, env: Simulator, learner: Any, steps: TimeStep) -> Trials:
+    trials = learner.trials
+    new_steps = is_warm(settings, env, learner.replay) * steps.valid.size * env.devices
+    has_ended = steps.game_over & (trials.steps >= 0.75 * settings.trial_steps)
+    local = (jnp.sum(steps.report["return"], where=has_ended), jnp.sum(has_ended, dtype=float))
+    total_return, episodes = env.mean_over_devices(local)
+    return trials._replace(
+        steps=trials.steps + new_steps,
+        total_return=trials.total_return + total_return,
+        episodes=trials.episodes + episodes,
+    )
+
+
+def end_trial(
+    settings: Settings, env: Spaces, progress: Array, agent: Agent, trials: Trials
+) -> tuple[Agent, Trials, Array]:
+    """Choose new networks, or at last the best agent. Also tell whether that is another agent."""
+    score = jnp.where(trials.episodes > 0, trials.total_return / trials.episodes, NO_SCORE)
+    is_best = score >= trials.best_score
+    best_agent = jax.lax.cond(is_best, lambda: agent, lambda: trials.best_agent)
+
+    key, agent_key = jax.random.split(trials.key)
+    new_agent = init_agent(settings, env, agent_key)._replace(
+        observation_moments=agent.observation_moments, reward_scale=agent.reward_scale
+    )
+    is_last = (trials.left == 1) | (progress > LAST_RESTART)
+    next_agent = jax.lax.cond(is_last, lambda: best_agent, lambda: new_agent)
+    trials = Trials(
+        left=jnp.where(is_last, 0, trials.left - 1),
+        best_agent=best_agent,
+        best_score=jnp.maximum(score, trials.best_score),
+        key=key,
+    )
+    return next_agent, trials, ~(is_last & is_best)
+
+
+def advance_trials(
+    settings: Settings, env: Simulator, learner: Learner, steps: TimeStep, progress: Array
+) -> Learner:
+    """Score the current trial, and end it if it is due. Another agent gets an empty buffer."""
+    trials = record_trial(settings, env, learner, steps)
+    agent, trials, is_replaced = jax.lax.cond(
+        (trials.left > 0) & (trials.steps >= settings.trial_steps),
+        lambda: end_trial(settings, env, progress, learner.agent, trials),
+        lambda: (learner.agent, trials, False),
+    )
+    replay = learner.replay._replace(
+        position=jnp.where(is_replaced, 0, learner.replay.position),
+        filled=jnp.where(is_replaced, 0, learner.replay.filled),
+    )
+    return learner._replace(agent=agent, trials=trials, replay=replay)
+
+
 # ---- Not part of the paper -----------------------------------------------------------------------
 def diagnostics(settings: Settings, env: Simulator, learner: Learner, rollout: Rollout) -> Metrics:
     """Compare the values of recent steps with the returns that followed, in the task's units."""
@@ -1299,10 +1396,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_entropy_scale=0.7,
     ),
     # An ant first learns to stand still. Recent steps and frequent resets get it walking sooner.
-    "gym Ant": dict(train_max_episode_steps=200, recency_bias=30, learning_rate=5e-4, gamma=0.98),
+    "gym Ant": dict(
+        train_max_episode_steps=200,
+        recency_bias=30,
+        learning_rate=5e-4,
+        gamma=0.98,
+        restarts=3,  # One start in three settles on a slow gait, and keeps it.
+    ),
     # A gait that is learned under much noise seldom falls without it.
     "gym Hopper": dict(target_entropy_scale=0.2),
-    "gym Walker2d": dict(target_entropy_scale=0.4, recency_bias=30, learning_rate=5e-4),
+    "gym Walker2d": dict(target_entropy_scale=0.2, recency_bias=30, learning_rate=5e-4),
     # A quadruped needs much noise to find its feet, and a runner little to find its speed.
     "dmc": dict(
         total_timesteps=250_000,
@@ -1357,7 +1460,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         initial_entropy_scale=None,
         target_entropy_scale=0.5,
     ),
-    "dataset": dict(updates_per_step=2.0, learning_starts=1000),  # to need few new steps
+    "dataset": dict(updates_per_step=2.0, learning_starts=1000, restarts=0),  # for few new steps
     # After FlashSAC: few large updates, which a GPU makes almost for free.
     "gpu no-images no-goals": dict(batch_size=1024, hidden_sizes=(256, 256), learning_rate=1e-3),
     "envpool gpu no-images no-goals": dict(num_envs=64, overlap=True),
@@ -2958,6 +3061,8 @@ class Run(contextlib.ExitStack):
         )
         if flags.train_max_episode_steps:
             log("Training episodes are shortened, so their returns are not comparable with scores.")
+        for notice in getattr(flags, "notices", list)():
+            log(notice)
 
     def write_config(self) -> None:
         """Record what the run is, and what has trained it before."""
