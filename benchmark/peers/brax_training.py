@@ -28,6 +28,15 @@ class BudgetSpent(Exception):
     """Ends Brax's loop."""
 
 
+class AnnealedRate(float):
+    """A schedule for Optax. It is also a number, since Brax makes an array of it for its log."""
+
+    updates: int
+
+    def __call__(self, count: Any) -> Any:
+        return optax.linear_schedule(float(self), 0, self.updates)(count)
+
+
 def replicate(tree: Any, devices: Sequence[Any]) -> Any:
     """JAX has dropped device_put_replicated, and Brax 0.14 still calls it."""
     mesh = jax.sharding.Mesh(devices, (brax_ppo._PMAP_AXIS_NAME,))
@@ -57,8 +66,10 @@ def settings_for(flags: BraxFlags, task: str, env: Any) -> Record:
         rollouts = flags.total_timesteps / (
             flags.num_envs * flags.rollouts * settings["unroll_length"]
         )
-        updates = math.ceil(rollouts) * settings["num_updates_per_batch"] * flags.num_minibatches
-        settings["learning_rate"] = optax.linear_schedule(settings["learning_rate"], 0, updates)
+        updates_per_rollout = settings["num_updates_per_batch"] * flags.num_minibatches
+        rate = AnnealedRate(settings["learning_rate"])
+        rate.updates = math.ceil(rollouts) * updates_per_rollout
+        settings["learning_rate"] = rate
     stretch = (flags.eval_every_steps or flags.log_every_steps) * settings["action_repeat"]
     return settings | {
         "num_timesteps": stretch * EPOCHS,

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import os
+import sys
 from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
@@ -41,11 +42,17 @@ def offer_cores(algorithm: ModuleType, wanted: int | None) -> None:
 def add_spare_threads(algorithm: ModuleType, flags: Flags) -> None:
     """Give XLA more CPU threads than cores for MuJoCo Playground, before JAX starts.
 
-    With one thread for each core, a robot that is split over the cores deadlocks at once.
+    With one thread for each core, a robot that is split over the cores deadlocks at once. Other
+    tasks get none, since spare threads cost a small simulator a third of its rate.
     """
     devices = max(algorithm.count_cores(), flags.devices or 1)
     if flags.env_id.startswith("playground/") and devices > 1:
         os.environ.setdefault("PJRT_NPROC", str(3 * devices))
+
+
+def could_deadlock() -> bool:
+    """Tell whether MJX is in use without spare threads, as with a user's own MJX task."""
+    return "mujoco.mjx" in sys.modules and "PJRT_NPROC" not in os.environ
 
 
 def can_split(flags: Flags, devices: int) -> bool:
@@ -92,6 +99,8 @@ def count_devices(algorithm: ModuleType, flags: Flags) -> int:
         algorithm, "SUPPORTS", ()
     )
     if not (may_split and hasattr(flags, "useful_cores") and jax.default_backend() == "cpu"):
+        return 1
+    if could_deadlock():
         return 1
     limit = min(algorithm.count_cores(), jax.device_count(), flags.useful_cores())
     return max((count for count in range(2, limit + 1) if can_split(flags, count)), default=1)

@@ -12,8 +12,10 @@ import helpers
 import jax
 import jitrl
 import numpy as np
+import optax
 import pytest
 from helpers import SMALL, kwargs, metrics, read, run, summary, train
+from jitrl.algos import ppo
 
 playground = pytest.importorskip("jitrl.envs.playground", exc_type=ImportError)
 TASK = "playground/CartpoleSwingup --env-backend jax"
@@ -136,6 +138,17 @@ def test_go1_does_not_deadlock_on_two_cores_with_its_preset():
     assert read("go1/result.json")["env_steps"] == 5120
 
 
+@pytest.mark.parametrize(("threads", "devices"), [(None, 1), ("6", 2)])
+def test_a_user_s_mjx_task_is_split_only_with_spare_threads(threads, devices, monkeypatch):
+    monkeypatch.delenv("PJRT_NPROC", raising=False)
+    if threads:
+        monkeypatch.setenv("PJRT_NPROC", threads)
+    monkeypatch.setattr(ppo, "count_cores", lambda: 2)
+    task = "--env-id tiny_envs:JaxCounter --env-backend jax"  # This process has imported MJX.
+    folder = train("ppo", f"{task} --num-envs 128 --total-timesteps 1024")
+    assert read(folder / "config.json")["devices"] == devices
+
+
 def test_sac_trains():
     flags = f"--env-id playground/PendulumSwingup {kwargs(episode_length=8)} --eval-episodes 0"
     assert metrics(train("sac", f"{flags} --total-timesteps 64"))[-1]["train/updates"] == 4
@@ -155,10 +168,22 @@ def test_a_mistake_is_refused(flags, words, capsys):
     assert words in capsys.readouterr().err
 
 
+def test_brax_s_rate_anneals_in_optax():
+    from jitrl.peers.brax_training import AnnealedRate
+
+    rate = AnnealedRate(0.4)
+    rate.updates = 4
+    optimiser = optax.sgd(rate)
+    state = optimiser.init(0.0)
+    for expected in (0.4, 0.3, 0.2, 0.1, 0):
+        change, state = optimiser.update(np.float32(1), state)
+        assert -change == pytest.approx(expected)
+
+
 def test_brax_trains_under_the_driver():
     small = "--num-envs 4 --rollouts 1 --num-minibatches 2 --update-epochs 1 --num-steps 5"
     small += " --hidden-sizes 8 --total-timesteps 20 --eval-every-steps 20 --eval-episodes 1"
-    task = "--env-ids playground/PendulumSwingup --resets-per-eval 1"
+    task = "--env-ids playground/PendulumSwingup --resets-per-eval 1 --anneal-lr true"
     assert helpers.jitrl(f"run --algorithms brax_ppo {task} {small} --out grid") == 0
     (path,) = Path("grid").glob("*/*/*/metrics.jsonl")
     rows = [json.loads(line) for line in path.read_text().splitlines()]
