@@ -1205,6 +1205,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         hidden_sizes=(256, 256, 256),
     ),
 }
+PRESETS["gym HumanoidStandup"] = PRESETS["gym Humanoid"]
 
 # A stored run that lacks one of these settings behaved as it does with this value.
 LEGACY: dict[str, Any] = dict(

@@ -94,7 +94,7 @@ def test_a_task_with_long_steps_begins_with_less_noise(name, env_id, log_std, ca
 
 
 @pytest.mark.parametrize("name", ["ppo", "dppo"])
-@pytest.mark.parametrize("env_id", ["Humanoid-v4", "Humanoid-v5"])
+@pytest.mark.parametrize("env_id", ["Humanoid-v4", "HumanoidStandup-v5"])
 def test_a_humanoid_takes_smaller_updates_than_a_hopper(name, env_id, capsys):
     humanoid = settings(f"--env-id {env_id}", capsys, name)
     hopper = settings("--env-id Hopper-v4", capsys, name)
