@@ -12,8 +12,9 @@ Departures from the paper:
 - DeepMind Control, where no episode ends in a fall, has one critic and not two (Simba). Its target
   entropy falls as the budget is spent, and new steps are replayed more than old (2605.10236).
 - With --overlap, the next steps are taken during the updates, with the weights before them.
-- Tasks with goals add hindsight replay, those with cameras DrQ, --dataset RLPD, and Ant random
-  restarts. Each of the four is a section that you can skip.
+- With --restarts, as on Ant, several agents are trained briefly, and the best one goes on.
+- Tasks with goals add hindsight replay, those with cameras DrQ, and --dataset RLPD. These three
+  and the restarts are sections that you can skip.
 
     python sac.py --env-id CartpoleSwingup-v1 --time-budget 1m
     python sac.py --env-id WalkerWalk-v1 --time-budget 10m --run-dir runs/walker
@@ -1179,11 +1180,11 @@ def sample_with_dataset(
 # gait, and more training does not change it, a few short trials find a good one.
 
 LAST_RESTART = 0.3  # No trial starts after this fraction of the budget.
-NO_SCORE = np.finfo(np.float32).min  # A learner may hold no infinity.
+NO_SCORE = np.finfo(np.float32).min  # An infinity in the learner would be taken for divergence.
 
 
 class Trials(NamedTuple):
-    left: Array  # those that have not ended
+    left: Array  # how many trials have not ended, including the current one
     best_agent: Agent
     best_score: Array
     key: Array  # for new networks, and so the same on every device
@@ -1204,6 +1205,7 @@ def init_trials(settings: Settings, learner: Learner) -> Learner:
 
 
 def record_trial(settings: Settings, env: Simulator, learner: Any, steps: TimeStep) -> Trials:
+    """Count the trial's steps after its warm-up, and add up the returns of its late episodes."""
     trials = learner.trials
     new_steps = is_warm(settings, env, learner.replay) * steps.valid.size * env.devices
     has_ended = steps.game_over & (trials.steps >= 0.75 * settings.trial_steps)
@@ -1236,7 +1238,8 @@ def end_trial(
         best_score=jnp.maximum(score, trials.best_score),
         key=key,
     )
-    return next_agent, trials, ~(is_last & is_best)
+    keeps_agent = is_last & is_best
+    return next_agent, trials, ~keeps_agent
 
 
 def advance_trials(
